@@ -1,0 +1,210 @@
+"""Several hosts on one machine, as network namespaces on a private bridge.
+
+    with netns.network(2, decoy=True) as net:
+        a, b = net.hosts
+        subprocess.run([*b.prefix, "curl", a.endpoint(8000)])
+
+Each host has its own interfaces, hostname, /etc/hosts and /dev/shm, and no route or name server
+beyond the bridge. A namespace has no name: it is held open by a process that reads a pipe from
+this one, so networks never collide and none outlives the test run, however that ends.
+"""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+INTERFACE = "eth0"
+SUBNET4, SUBNET6 = "10.77.0.0/24", "fd77::/64"
+DECOY_INTERFACE = "decoy0"
+DECOY4, DECOY6 = "172.17.0.1", "fd17::1"
+
+_PATH = os.environ.get("PATH", "") + ":/usr/sbin:/sbin"
+_LOCALHOST = "127.0.0.1 localhost\n::1 localhost\n"
+# Run in a fresh mount namespace, with the host's folder as $0 and the command after it.
+_MOUNT_AND_RUN = """set -e
+mount --bind "$0/hosts" /etc/hosts
+[ ! -e /etc/resolv.conf ] || mount --bind "$0/resolv.conf" /etc/resolv.conf
+mount --bind "$0/shm" /dev/shm
+mount -t sysfs sysfs /sys
+exec "$@"
+"""
+
+
+def _need(*programs):
+    for program in programs:
+        if not shutil.which(program, path=_PATH):
+            pytest.skip(f"needs `{program}`: install iproute2, nftables and util-linux")
+
+
+class _Namespace:
+    def __init__(self, stack):
+        holder = subprocess.Popen(
+            ["unshare", "--net", "--uts", "--mount", "sh", "-c", "echo; exec cat"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+        stack.enter_context(holder)
+        if not holder.stdout.readline():
+            pytest.skip(f"cannot make a namespace: {holder.stderr.read().decode().strip()}")
+        self.pid = holder.pid
+        self.enter = ["nsenter", f"--target={self.pid}", "--net", "--uts"]
+        stack.callback(self._kill_members)
+
+    def run(self, *lines):
+        script = "\n".join(lines)
+        command = [*self.enter, "sh", "-ec", script]
+        done = subprocess.run(command, env={"PATH": _PATH}, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"network setup failed: {done.stderr.strip()}\nin:\n{script}")
+
+    def _kill_members(self):
+        """Ends whatever the test left running in here, which would keep the namespace alive."""
+        own = os.readlink(f"/proc/{self.pid}/ns/net")
+        for link in Path("/proc").glob("[0-9]*/ns/net"):
+            with contextlib.suppress(OSError):
+                if os.readlink(link) == own:
+                    os.kill(int(link.parts[2]), signal.SIGKILL)
+
+
+@dataclasses.dataclass(frozen=True)
+class Host:
+    index: int
+    hostname: str
+    ipv4: str | None
+    ipv6: str | None
+    prefix: list[str]
+    """Goes before a command to run it on this host. The command keeps the pid and directory."""
+
+    @property
+    def address(self):
+        return self.ipv4 or self.ipv6
+
+    def endpoint(self, port):
+        return f"{self.ipv4}:{port}" if self.ipv4 else f"[{self.ipv6}]:{port}"
+
+
+class Network:
+    """The hosts and the switch between them. Made by `network`."""
+
+    def __init__(self, switch, hosts):
+        self._switch = switch
+        self._drops = set()
+        self.hosts = hosts
+
+    def shape(self, rate):
+        """Limits what each host receives to `rate`, in tc's units: "100mbit", "1gbit"."""
+        _need("tc")
+        tbf = f"tbf rate {rate} burst 256kb latency 50ms"
+        self._switch.run(*(f"tc qdisc replace dev port{h.index} root {tbf}" for h in self.hosts))
+
+    def drop(self, host=None, port=None):
+        """Silently discards packets to and from a host, a TCP port, or that port on that host."""
+        self._drops |= self._matches(host, port)
+        self._load_rules()
+
+    def undrop(self, host=None, port=None):
+        """Undoes the `drop` with the same arguments; with none, every drop."""
+        self._drops -= self._matches(host, port) if host or port else set(self._drops)
+        self._load_rules()
+
+    @staticmethod
+    def _matches(host, port):
+        if not (host or port):
+            raise ValueError("give a host, a port or both")
+        return {
+            (f'{link} "port{host.index}" ' if host else "") + (f"tcp {end} {port}" if port else "")
+            for link, end in (("iifname", "sport"), ("oifname", "dport"))
+        }
+
+    def _load_rules(self):
+        _need("nft")
+        rules = "".join(f"{match} drop; " for match in sorted(self._drops))
+        chain = f"chain forward {{ type filter hook forward priority 0; {rules}}}"
+        self._switch.run("nft -f - <<END", "flush ruleset", "table bridge f {", chain, "}", "END")
+
+
+def _add_addresses(interface, ipv4, ipv6):
+    if ipv4:
+        yield f"ip address add {ipv4}/24 dev {interface}"
+    if ipv6:
+        yield f"ip address add {ipv6}/64 dev {interface} nodad"
+    else:
+        yield f"echo 1 > /proc/sys/net/ipv6/conf/{interface}/disable_ipv6 || true"
+    yield f"ip link set {interface} up"
+
+
+@contextlib.contextmanager
+def network(count, *, family="ipv4", decoy=False, hostnames=None, etc_hosts=None, rate=None):
+    """Yields a `Network` of `count` hosts, or skips the test where namespaces can't be made.
+
+    family: "ipv4", "ipv6" or "dual". Host i is 10.77.0.(i+1) or fd77::(i+1) on eth0.
+    decoy: lists an interface before eth0 that leads nowhere and has one address on every host.
+    hostnames: one for each host; host0, host1, ... by default.
+    etc_hosts: for each host, its /etc/hosts after the localhost lines ("" resolves no hostname).
+        By default, and for an entry of None, every hostname resolves to its real addresses.
+    rate: see `Network.shape`.
+    """
+    v4, v6 = {"ipv4": (True, False), "ipv6": (False, True), "dual": (True, True)}[family]
+    if os.geteuid() != 0:
+        pytest.skip("network namespaces need root")
+    _need("ip", "unshare", "nsenter")
+
+    with contextlib.ExitStack() as stack:
+        # In memory, because each host's /dev/shm is a folder in here.
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
+        switch = _Namespace(stack)
+        switch.run("ip link add bridge0 type bridge", "ip link set bridge0 up")
+        hosts = []
+        for i in range(count):
+            space, folder = _Namespace(stack), root / str(i)
+            host = Host(
+                index=i,
+                hostname=hostnames[i] if hostnames else f"host{i}",
+                ipv4=f"10.77.0.{i + 1}" if v4 else None,
+                ipv6=f"fd77::{i + 1}" if v6 else None,
+                prefix=[
+                    *space.enter,
+                    "unshare",
+                    "--mount",
+                    "sh",
+                    "-c",
+                    _MOUNT_AND_RUN,
+                    f"{folder}",
+                ],
+            )
+            hosts.append(host)
+            space.run(f"printf %s {host.hostname} > /proc/sys/kernel/hostname", "ip link set lo up")
+            if decoy:
+                space.run(
+                    f"ip link add {DECOY_INTERFACE} type veth peer name decoy1",
+                    "ip link set decoy1 up",
+                    *_add_addresses(DECOY_INTERFACE, v4 and DECOY4, v6 and DECOY6),
+                )
+            switch.run(
+                f"ip link add port{i} type veth peer name {INTERFACE} netns {space.pid}",
+                f"ip link set port{i} master bridge0 up",
+            )
+            space.run(*_add_addresses(INTERFACE, host.ipv4, host.ipv6))
+
+        everyone = "".join(f"{a} {h.hostname}\n" for h in hosts for a in (h.ipv4, h.ipv6) if a)
+        for i, names in enumerate(etc_hosts or [None] * count):
+            folder = root / str(i)
+            (folder / "shm").mkdir(parents=True)
+            (folder / "shm").chmod(0o1777)
+            (folder / "hosts").write_text(
+                _LOCALHOST + (everyone if names is None else names) + "\n"
+            )
+            (folder / "resolv.conf").touch()
+
+        net = Network(switch, hosts)
+        if rate:
+            net.shape(rate)
+        yield net
