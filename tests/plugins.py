@@ -1,0 +1,102 @@
+"""The PJRT plugins that tests load: OpenXLA's CPU plugin, the toy, and small broken ones.
+
+Libraries are compiled on first use into build/test-plugins, under a name that hashes their inputs.
+"""
+
+import fcntl
+import functools
+import hashlib
+import importlib.util
+import os
+import platform
+import subprocess
+import tomllib
+from contextlib import contextmanager
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+TOY = ROOT / "examples" / "custom_device"
+CACHE = ROOT / "build" / "test-plugins"
+
+
+@functools.cache
+def xla_cpu_plugin():
+    """The path of the unmodified xla_cpu_pjrt.so."""
+    spec = importlib.util.find_spec("xla_plugins.xla_cpu_pjrt")
+    return Path(spec.origin).with_name("xla_cpu_pjrt.so")
+
+
+def toy_plugin():
+    """The path of the toy's library."""
+    return toy_site() / "toy_device" / "libtoy.so"
+
+
+def toy_environment():
+    """Environment variables that make a subprocess see toy-device as installed."""
+    paths = [str(toy_site()), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+@functools.cache
+def toy_site():
+    """A folder laid out as site-packages is after `pip install examples/custom_device`."""
+    modules = sorted(TOY.glob("python/toy_device/*.py"))
+    inputs = [*sorted(TOY.glob("src/*")), *modules, TOY / "pyproject.toml"]
+    with _cached("toy", inputs) as (site, ready):
+        if not ready:
+            package = site / "toy_device"
+            package.mkdir(exist_ok=True)
+            compile_library(package / "libtoy.so", *sorted(TOY.glob("src/*.c")))
+            for module in modules:
+                (package / module.name).write_bytes(module.read_bytes())
+            (site / "xla_plugins").unlink(missing_ok=True)
+            (site / "xla_plugins").symlink_to(xla_cpu_plugin().parent.parent)
+            project = tomllib.loads((TOY / "pyproject.toml").read_text())["project"]
+            write_distribution(site, "toy_device", project["entry-points"])
+    return site
+
+
+@functools.cache
+def broken_plugin(fault):
+    """The path of tests/broken_plugins/<fault>.c compiled: xla_cpu_pjrt.so with one fault."""
+    folder = ROOT / "tests" / "broken_plugins"
+    source = folder / f"{fault}.c"
+    with _cached(fault, [source, folder / "broken.h"]) as (output, ready):
+        library = output / f"lib{fault}.so"
+        if not ready:
+            compile_library(library, source, f'-DCPU_LIBRARY="{xla_cpu_plugin()}"')
+    return library
+
+
+def compile_library(output, *arguments):
+    """Compiles C sources into a shared library, with pjrt_c_api.h on the include path."""
+    flags = ["-shared", "-fPIC", "-O1", "-pthread", "-Wall", "-Wextra", "-Werror"]
+    include = ["-isystem", xla_cpu_plugin().parent / "include"]
+    command = [os.environ.get("CC", "cc"), *flags, *include, *arguments, "-ldl", "-o", output]
+    subprocess.run(command, check=True)
+    return output
+
+
+def write_distribution(site, name, entry_points):
+    """Declares entry points, as {group: {name: target}}, to a Python with `site` on its path."""
+    metadata = site / f"{name}-0.dist-info"
+    metadata.mkdir(exist_ok=True)
+    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 0\n")
+    lines = []
+    for group, targets in entry_points.items():
+        lines += [f"[{group}]", *(f"{key} = {target}" for key, target in targets.items())]
+    (metadata / "entry_points.txt").write_text("\n".join(lines) + "\n")
+
+
+@contextmanager
+def _cached(name, inputs):
+    """Yields a folder and whether it is already built, holding a lock against other workers."""
+    digest = hashlib.sha256(f"{platform.machine()} {xla_cpu_plugin()}".encode())
+    for path in [Path(__file__), *inputs]:
+        digest.update(path.read_bytes())
+    folder = CACHE / f"{name}-{digest.hexdigest()[:12]}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield folder, (folder / "ready").exists()
+        (folder / "ready").touch()
