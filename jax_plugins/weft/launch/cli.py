@@ -1,0 +1,135 @@
+"""The `weft-run` command."""
+
+import asyncio
+import os
+import signal
+import sys
+from typing import Any
+
+import click
+
+from jax_plugins.weft.launch import host, rendezvous
+from jax_plugins.weft.launch.job import Job
+from jax_plugins.weft.launch.output import Console
+
+
+def _rendezvous(
+    url: str | None, hosts: int, host_index: int | None
+) -> rendezvous.Rendezvous | None:
+    if hosts > 1 and (url is None or host_index is None):
+        raise click.UsageError(f"--hosts {hosts} needs --host-index and --rendezvous.")
+    if host_index and host_index >= hosts:
+        raise click.UsageError(f"--host-index must be below --hosts, which is {hosts}.")
+    try:
+        place = None if url is None else rendezvous.parse(url)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--rendezvous") from None
+    return place if hosts > 1 else None
+
+
+def _jax_port() -> int:
+    text = os.environ.get("JAX_COORDINATOR_PORT", "").strip() or "0"
+    if not text.isdecimal() or int(text) > 65535:
+        raise click.UsageError(f"JAX_COORDINATOR_PORT is {text!r}. Set it to a port, or unset it.")
+    return int(text)
+
+
+@click.command(
+    "weft-run",
+    context_settings={
+        "allow_interspersed_args": False,
+        "help_option_names": ["-h", "--help"],
+        "show_default": True,
+    },
+)
+@click.option(
+    "-n",
+    "--processes",
+    "local_count",
+    type=click.IntRange(min=1),
+    default=1,
+    metavar="K",
+    help="Processes to start on this host.",
+)
+@click.option("-m", "--module", is_flag=True, help="Run PROGRAM as a module, like `python -m`.")
+@click.option(
+    "--hosts", type=click.IntRange(min=1), default=1, metavar="N", help="Hosts in the job."
+)
+@click.option(
+    "--host-index",
+    type=click.IntRange(min=0),
+    metavar="I",
+    help="Which host this is. Its processes get the ids from I*K.",
+)
+@click.option(
+    "--rendezvous",
+    "url",
+    metavar="URL",
+    help="Where the hosts meet: tcp://HOST0:PORT or file:///shared/path.",
+)
+@click.option(
+    "--max-restarts",
+    type=click.IntRange(min=0),
+    default=0,
+    metavar="R",
+    help="Times to rerun the whole job after a process fails.",
+)
+@click.option(
+    "--timeout",
+    type=click.FloatRange(min=0, min_open=True),
+    default=600,
+    metavar="SECONDS",
+    help="How long to wait for the other hosts.",
+)
+@click.option(
+    "--grace",
+    type=click.FloatRange(min=0),
+    default=4,
+    metavar="SECONDS",
+    help="How long processes get to exit by themselves after a failure or a signal.",
+)
+@click.option(
+    "--bind-cores/--no-bind-cores",
+    default=True,
+    help="Give each process its own share of this host's cores.",
+)
+@click.argument("program")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def main(
+    program: str,
+    args: tuple[str, ...],
+    module: bool,
+    hosts: int,
+    host_index: int | None,
+    url: str | None,
+    **options: Any,
+) -> None:
+    """Run a Python PROGRAM as the processes of one JAX job.
+
+    The program calls jax.distributed.initialize() with no arguments. Everything after PROGRAM is
+    passed to it. The exit code is that of the first process to fail.
+
+    \b
+      weft-run -n 2 train.py --steps 100
+      weft-run -n 4 --hosts 2 --host-index 0 --rendezvous tcp://node0:29400 -m train
+    """
+    place = _rendezvous(url, hosts, host_index)
+    if not module and not os.path.exists(program):
+        raise click.UsageError(f"{program} does not exist. Give a Python script, or -m MODULE.")
+    job = Job(
+        program=("-m", program, *args) if module else (program, *args),
+        hosts=hosts,
+        host_index=host_index or 0,
+        jax_port=_jax_port(),
+        token=os.environ.get("WEFT_TOKEN", "").strip(),
+        **options,
+    )
+    console = Console()
+    outcome = asyncio.run(host.run(job, place, console))
+    # The processes are gone, and only a stalled reader can hold us now.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    console.flush()
+    if outcome.code:
+        console.say(outcome.reason)
+        console.flush()
+    sys.exit(outcome.code)

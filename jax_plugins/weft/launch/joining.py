@@ -1,0 +1,95 @@
+"""How a host other than host 0 finds the leader and joins the job."""
+
+import asyncio
+import socket
+
+from jax_plugins.weft.launch.job import Job, LaunchError, name_hosts
+from jax_plugins.weft.launch.link import Link, Message
+from jax_plugins.weft.launch.network import Endpoint, describe
+from jax_plugins.weft.launch.rendezvous import Invitation, Rendezvous
+
+RETRY_SECONDS = 0.2
+_STAGGER_SECONDS = 0.1
+_ANSWER_SECONDS = 3
+
+
+async def find_leader(invitation: Invitation) -> tuple[Link, Message]:
+    """Returns a link to the leader and its `hello`, or raises OSError.
+
+    Some addresses lead nowhere, or to another machine on each host (172.17.0.1), so all are
+    tried, each a little after the one before, and the first to answer as the leader wins.
+    """
+
+    async def call(endpoint: Endpoint, delay: float) -> tuple[Link, Message]:
+        await asyncio.sleep(delay)
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            link = await Link.connect(endpoint)
+            opened.append(link)
+            hello = await link.receive()
+        if hello["kind"] != "hello" or invitation.job_id not in ("", hello.get("job")):
+            raise ConnectionError("another job answered")
+        return link, hello
+
+    async def resolve(endpoint: Endpoint) -> list[Endpoint]:
+        found = await asyncio.get_running_loop().getaddrinfo(*endpoint, type=socket.SOCK_STREAM)
+        return [Endpoint(str(entry[4][0]), endpoint.port) for entry in found]
+
+    endpoints = [each for endpoint in invitation.endpoints for each in await resolve(endpoint)]
+    opened: list[Link] = []
+    calls = [asyncio.create_task(call(e, i * _STAGGER_SECONDS)) for i, e in enumerate(endpoints)]
+    problems: dict[str, None] = {}
+    try:
+        for finished in asyncio.as_completed(calls):
+            try:
+                link, hello = await finished
+            except OSError as error:
+                problems[describe(error)] = None
+            else:
+                opened.remove(link)
+                return link, hello
+    finally:
+        for task in calls:
+            task.cancel()
+        await asyncio.gather(*calls, return_exceptions=True)
+        for link in opened:
+            link.close()
+    raise ConnectionError(f"tried {', '.join(map(str, endpoints))}: {', '.join(problems)}")
+
+
+async def join(job: Job, rendezvous: Rendezvous) -> Link:
+    """Returns the link to the leader once every host has come."""
+    missing, advice = [0], "Check that it was started and can be reached."
+    try:
+        async with asyncio.timeout(job.timeout):
+            while True:
+                link = None
+                try:
+                    invitation = rendezvous.read()
+                    link, hello = await find_leader(invitation)
+                    link.give_up_after(job.max_silence)
+                    await link.answer(hello, job.token + invitation.secret)
+                    name = socket.gethostname()
+                    link.send("join", index=job.host_index, name=name, terms=job.terms)
+                    while (message := await link.receive())["kind"] == "waiting":
+                        missing, advice = message["missing"], MISSING_ADVICE
+                    if message["kind"] == "refused":
+                        raise LaunchError(message["reason"])
+                    joined, link = link, None
+                    return joined
+                except OSError as error:
+                    missing = [0]
+                    advice = f"Check that it was started and can be reached ({describe(error)})."
+                finally:
+                    if link:
+                        link.close()
+                await asyncio.sleep(RETRY_SECONDS)
+    except TimeoutError:
+        raise never_came(job, rendezvous, missing, advice) from None
+
+
+MISSING_ADVICE = "See their logs, or raise --timeout if they are slow to start."
+
+
+def never_came(job: Job, rendezvous: Rendezvous, missing: list[int], advice: str) -> LaunchError:
+    who = name_hosts(missing)
+    return LaunchError(f"{who} did not come to {rendezvous} within {job.timeout:g} s. {advice}")

@@ -1,0 +1,112 @@
+"""A connection between a launcher and the leader: JSON objects, one to a line.
+
+It opens with a handshake in which each side proves that it has the job's key without sending it:
+
+    leader:  hello {protocol, job, nonce}
+    host:    proof {mac, nonce}
+    leader:  proof {mac}, or refused {reason}
+
+`lobby` and `leader` describe the messages that follow.
+"""
+
+import asyncio
+import hmac
+import json
+import math
+import secrets
+import socket
+from typing import Any
+
+from jax_plugins.weft.launch.job import LaunchError
+from jax_plugins.weft.launch.network import Endpoint, is_loopback, plain
+
+PROTOCOL = "weft-run 1"
+
+Message = dict[str, Any]
+
+
+class Link:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        ends = (writer.get_extra_info(end) or ("",) for end in ("sockname", "peername"))
+        self.local_address, self.peer_address = (plain(end[0]) for end in ends)
+
+    @classmethod
+    async def connect(cls, endpoint: Endpoint) -> "Link":
+        return cls(*await asyncio.open_connection(*endpoint))
+
+    @classmethod
+    async def pair(cls) -> list["Link"]:
+        return [cls(*await asyncio.open_connection(sock=end)) for end in socket.socketpair()]
+
+    @property
+    def same_machine(self) -> bool:
+        return self.local_address == self.peer_address or is_loopback(self.peer_address)
+
+    def send(self, kind: str, **fields: Any) -> None:
+        """Never fails: a broken connection shows in `receive`."""
+        if not self._writer.is_closing():
+            self._writer.write(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+
+    async def receive(self) -> Message:
+        """Raises OSError if the connection ends or carries anything but a message."""
+        try:
+            line = await self._reader.readline()
+            if not line:
+                raise ConnectionError("the connection closed")
+            message = json.loads(line)
+        except (ValueError, RecursionError):
+            message = None
+        if not isinstance(message, dict) or "kind" not in message:
+            raise ConnectionError("something other than weft-run answered")
+        return message
+
+    def give_up_after(self, seconds: float) -> None:
+        """Has the kernel break the connection once the peer has been unreachable this long."""
+        sock = self._writer.get_extra_info("socket")
+        probe_interval = math.ceil(seconds / 6)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, probe_interval)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, probe_interval)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, math.ceil(seconds * 1000))
+
+    def close(self) -> None:
+        self._writer.close()
+
+    async def challenge(self, job_id: str, key: str) -> bool:
+        """The leader's side of the handshake. Returns whether the peer has the key."""
+        nonce = secrets.token_hex(16)
+        self.send("hello", protocol=PROTOCOL, job=job_id, nonce=nonce)
+        proof = await self.receive()
+        nonces = [nonce, proof.get("nonce")]
+        if not _proves(proof, _mac(key, "host", nonces)):
+            self.send("refused")
+            return False
+        self.send("proof", mac=_mac(key, "leader", nonces))
+        return True
+
+    async def answer(self, hello: Message, key: str) -> None:
+        """A host's side of the handshake, once it has the leader's `hello`."""
+        if hello.get("protocol") != PROTOCOL:
+            raise LaunchError(
+                f"host 0 ({self.peer_address}) speaks {hello.get('protocol')!r} and this host"
+                f" {PROTOCOL!r}. Install the same version of jax-weft on every host."
+            )
+        nonces = [hello.get("nonce"), secrets.token_hex(16)]
+        self.send("proof", mac=_mac(key, "host", nonces), nonce=nonces[1])
+        if not _proves(await self.receive(), _mac(key, "leader", nonces)):
+            raise LaunchError(
+                f"host 0 ({self.peer_address}) and this host have different values of WEFT_TOKEN."
+                " Set the same one on every host, and check that --rendezvous is this job's."
+            )
+
+
+def _mac(key: str, role: str, nonces: list[Any]) -> str:
+    secret = key.encode(errors="surrogateescape")
+    return hmac.new(secret, json.dumps([role, *nonces]).encode(), "sha256").hexdigest()
+
+
+def _proves(message: Message, expected: str) -> bool:
+    mac = message.get("mac")
+    return isinstance(mac, str) and mac.isascii() and hmac.compare_digest(mac, expected)

@@ -1,0 +1,47 @@
+"""What each process is given: its cores and its environment."""
+
+import os
+from pathlib import Path
+
+from jax_plugins.weft.launch.job import Job
+from jax_plugins.weft.launch.network import Endpoint
+
+
+def core_shares(count: int) -> list[list[int]]:
+    """Splits this process's cores evenly, or gives everyone all of them if there are too few."""
+    cores = sorted(os.sched_getaffinity(0), key=_position)
+    if len(cores) < count:
+        return [cores] * count
+    return [cores[i * len(cores) // count : (i + 1) * len(cores) // count] for i in range(count)]
+
+
+def _position(cpu: int) -> tuple[int, int, int, int]:
+    """Orders CPUs so that a NUMA node, and the threads of a core, tend to stay in one share."""
+    folder = Path(f"/sys/devices/system/cpu/cpu{cpu}")
+    try:
+        node = min((int(link.name[4:]) for link in folder.glob("node[0-9]*")), default=0)
+        package = int((folder / "topology/physical_package_id").read_text())
+        return node, package, int((folder / "topology/core_id").read_text()), cpu
+    except (OSError, ValueError):
+        return 0, 0, 0, cpu
+
+
+def environment(job: Job, local_index: int, attempt: int, coordinator: Endpoint) -> dict[str, str]:
+    env = os.environ | {
+        "WEFT_RUN_COORDINATOR": str(coordinator),
+        "WEFT_RUN_PROCESS_ID": str(job.process_id(local_index)),
+        "WEFT_RUN_PROCESS_COUNT": str(job.hosts * job.local_count),
+        "WEFT_RUN_LOCAL_INDEX": str(local_index),
+        "WEFT_RUN_LOCAL_COUNT": str(job.local_count),
+        "WEFT_RUN_ATTEMPT": str(attempt),
+        "PYTHONUNBUFFERED": "1",
+    }
+    # Meant for some outer job, but JAX would prefer them to the cluster that it detects.
+    env.pop("JAX_COORDINATOR_ADDRESS", None)
+    env.pop("JAX_COORDINATOR_BIND_ADDRESS", None)
+    # Only when there is a proxy, because JAX warns about any variable with such a name.
+    if any(env.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
+        # gRPC ignores no_proxy once no_grpc_proxy is set.
+        direct = env.get("no_grpc_proxy", env.get("no_proxy"))
+        env["no_grpc_proxy"] = f"{direct},{coordinator.host}" if direct else coordinator.host
+    return env
