@@ -1,0 +1,61 @@
+# The layers that need no JAX, PJRT or Python. Configure this folder alone to build their tests.
+cmake_minimum_required(VERSION 3.21)
+project(weft_core LANGUAGES CXX)
+
+option(WEFT_WERROR "Treat warnings as errors" OFF)
+set(WEFT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
+
+find_package(Threads REQUIRED)
+
+add_library(weft_options INTERFACE)
+target_compile_features(weft_options INTERFACE cxx_std_20)
+target_include_directories(weft_options INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+# Designated initializers leave fields to their defaults on purpose.
+target_compile_options(weft_options INTERFACE -Wall -Wextra -Wno-missing-field-initializers
+                                              $<$<BOOL:${WEFT_WERROR}>:-Werror>)
+target_link_libraries(weft_options INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
+if(WEFT_SANITIZE)
+  target_compile_options(weft_options INTERFACE -fsanitize=${WEFT_SANITIZE}
+                                                -fno-sanitize-recover=all -g1)
+  target_link_options(weft_options INTERFACE -fsanitize=${WEFT_SANITIZE})
+endif()
+
+add_library(
+  weft_core STATIC
+  base/error.cc
+  base/log.cc
+  base/spinner.cc
+  collectives/algorithms.cc
+  collectives/all_gather.cc
+  collectives/all_reduce.cc
+  collectives/all_to_all.cc
+  collectives/broadcast.cc
+  collectives/channel.cc
+  collectives/control/diagnosis.cc
+  collectives/control/hub.cc
+  collectives/control/job.cc
+  collectives/control/notice.cc
+  collectives/history.cc
+  collectives/node.cc
+  collectives/operation.cc
+  collectives/rank.cc
+  collectives/reduce.cc
+  collectives/reduce_scatter.cc
+  collectives/watchdog.cc
+  transport/fabric.cc
+  transport/fd.cc
+  transport/ring_link.cc
+  transport/socket.cc
+  transport/switchboard.cc
+  transport/tcp_link.cc
+  transport/topology.cc)
+target_link_libraries(weft_core PUBLIC weft_options)
+set_target_properties(weft_core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden
+                                           UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
+# A fused multiply-add would make a complex product depend on the order of its operands.
+set_source_files_properties(collectives/reduce.cc PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off")
+include(transport/rdma.cmake)
+
+if(PROJECT_IS_TOP_LEVEL)
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <pthread.h>
+#include <signal.h>
+
+#include <string>
+#include <thread>
+#include <utility>
+
+namespace weft {
+
+// Starts a named thread that never takes SIGINT, which must wake Python's main thread.
+template <typename Body>
+std::thread StartThread(std::string name, Body body) {
+  return std::thread([name = std::move(name), body = std::move(body)]() mutable {
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGINT);
+    pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+    pthread_setname_np(pthread_self(), name.substr(0, 15).c_str());
+    body();
+  });
+}
+
+}  // namespace weft

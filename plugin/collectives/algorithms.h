@@ -1,0 +1,59 @@
+// The collectives, a file each. None counts on a link's buffering: every send is matched by a
+// receive that doesn't wait for that send to finish.
+#pragma once
+
+#include <cstring>
+#include <span>
+
+#include "collectives/operation.h"
+#include "collectives/rank.h"
+
+namespace weft {
+
+// A pipelined algorithm moves a piece of this size through each link at a time. It bounds scratch
+// memory, and keeps data in the cache between arriving and being passed on.
+inline constexpr size_t kChunk = 256 << 10;
+
+// Up to this size per device, the number of steps matters more than the number of bytes.
+inline constexpr size_t kSmall = 32 << 10;
+
+// Checks the sizes, and runs the algorithm for the operation's kind.
+void RunAlgorithm(Rank& rank, const Operation& operation, std::span<const Bytes> inputs,
+                  std::span<const MutableBytes> outputs);
+
+void AllReduce(Rank& rank, const Group& group, Kernel kernel, Bytes in, MutableBytes out);
+void AllGather(Rank& rank, const Group& group, Bytes in, MutableBytes out);
+void ReduceScatter(Rank& rank, const Group& group, Kernel kernel, Bytes in, MutableBytes out);
+void AllToAll(Rank& rank, const Team& team, Bytes in, MutableBytes out);
+void Permute(Rank& rank, int source, int target, Bytes in, MutableBytes out);
+// From the team's first device, whose `data` is the input.
+void Broadcast(Rank& rank, const Team& team, MutableBytes data);
+// `inputs` are XLA's six operands, with offsets and sizes as int64.
+void RaggedAllToAll(Rank& rank, const Team& team, size_t row_bytes, std::span<const Bytes> inputs,
+                    MutableBytes out);
+
+inline void Copy(Bytes from, MutableBytes to) {
+  if (!from.empty() && from.data() != to.data()) std::memcpy(to.data(), from.data(), from.size());
+}
+
+// The `index`th of `count` equal shares.
+template <typename Span>
+Span Share(Span whole, int index, int count) {
+  const size_t size = whole.size() / count;
+  return whole.subspan(index * size, size);
+}
+
+// Calls body(offset, size) for pieces of at most `step` bytes that cover `total`; once if that is
+// 0.
+template <typename Body>
+void ForEachPiece(size_t total, size_t step, Body body) {
+  size_t offset = 0;
+  do {
+    body(offset, std::min(step, total - offset));
+  } while ((offset += step) < total);
+}
+
+inline void Exchange(Rank& rank, Send send) { rank.Exchange({&send, 1}, {}); }
+inline void Exchange(Rank& rank, Receive receive) { rank.Exchange({}, {&receive, 1}); }
+
+}  // namespace weft

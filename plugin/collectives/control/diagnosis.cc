@@ -1,0 +1,111 @@
+#include "collectives/control/diagnosis.h"
+
+#include <deque>
+#include <iomanip>
+#include <set>
+
+namespace weft {
+namespace {
+
+// Heartbeats are snapshots from different moments, so only long stalls count towards a deadlock.
+constexpr int kSettledMs = 1500;
+
+bool HasStarted(const Stall& stall, LaunchId launch) {
+  return std::ranges::any_of(stall.started, [&](LaunchId latest) {
+    return latest.roster == launch.roster && latest.number >= launch.number;
+  });
+}
+
+const Stall* FindSettled(const Stalls& stalls, int device) {
+  const auto found = stalls.find(device);
+  return found != stalls.end() && found->second->waited_ms >= kSettledMs ? found->second : nullptr;
+}
+
+// Whether `from` can't go on before `goal` does. A peer that is past the launch has sent its part,
+// which is then only late, so the chain stops there.
+bool DependsOn(const Stalls& stalls, const Stall& from, const Stall& goal) {
+  std::set<int> seen{from.device};
+  for (std::deque<const Stall*> queue{&from}; !queue.empty(); queue.pop_front()) {
+    const LaunchId launch = queue.front()->tag.launch;
+    for (const int device : queue.front()->peers) {
+      const Stall* peer = FindSettled(stalls, device);
+      if (peer == nullptr || (peer->tag.launch != launch && HasStarted(*peer, launch))) continue;
+      if (peer == &goal) return true;
+      if (seen.insert(device).second) queue.push_back(peer);
+    }
+  }
+  return false;
+}
+
+std::string Describe(const Topology& topology, const Stall& a, const Stall& b) {
+  return DescribeDisagreement(topology, a.device, a.tag, a.label, b.device, b.tag, b.label);
+}
+
+}  // namespace
+
+std::map<int, Blame> AssignBlame(const Stalls& stalls, const std::vector<bool>& silent,
+                                 const Topology& topology) {
+  std::map<int, std::vector<int>> waiters;
+  for (const auto& [device, stall] : stalls) {
+    for (const int peer : stall->peers) waiters[peer].push_back(device);
+  }
+  std::map<int, Blame> blames;
+  for (const bool of_silent : {true, false}) {
+    for (const auto& [culprit, direct] : waiters) {
+      if (stalls.contains(culprit) || silent[topology.owner(culprit)] != of_silent) continue;
+      for (std::deque<int> queue(direct.begin(), direct.end()); !queue.empty(); queue.pop_front()) {
+        const int device = queue.front();
+        if (!blames.try_emplace(device, Blame{device, culprit, of_silent}).second) continue;
+        if (const auto next = waiters.find(device); next != waiters.end()) {
+          queue.insert(queue.end(), next->second.begin(), next->second.end());
+        }
+      }
+    }
+  }
+  return blames;
+}
+
+std::optional<std::string> FindDeadlock(const Stalls& stalls, const Topology& topology) {
+  std::map<LaunchId, const Stall*> first_in_launch;
+  for (const auto& [device, stall] : stalls) {
+    const Stall* first = first_in_launch.try_emplace(stall->tag.launch, stall).first->second;
+    if (first->tag.program != stall->tag.program) return Describe(topology, *first, *stall);
+    if (stall->waited_ms < kSettledMs) continue;
+    for (const int other : stall->peers) {
+      const Stall* peer = FindSettled(stalls, other);
+      if (peer != nullptr && peer->tag.launch.roster != stall->tag.launch.roster &&
+          !HasStarted(*peer, stall->tag.launch) && DependsOn(stalls, *peer, *stall)) {
+        return Describe(topology, *stall, *peer);
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+std::string DescribeDisagreement(const Topology& topology, int first, const Tag& first_tag,
+                                 const std::string& first_label, int second, const Tag& second_tag,
+                                 const std::string& second_label) {
+  if (first > second) {
+    return DescribeDisagreement(topology, second, second_tag, second_label, first, first_tag,
+                                first_label);
+  }
+  const auto side = [](const Tag& tag, const std::string& label) {
+    return Cat(label, " (launch ", tag.launch.number, ", collective ", tag.index, ", program ",
+               std::hex, std::setfill('0'), std::setw(8), tag.program >> 32, ")");
+  };
+  return Cat(topology.DescribeDevice(first), " and ", topology.DescribeDevice(second),
+             " disagree: ", side(first_tag, first_label), " against ",
+             side(second_tag, second_label),
+             first_tag.launch.roster == second_tag.launch.roster ? "" : ", on other devices",
+             ". Every process must run the same programs in the same order.");
+}
+
+std::string DescribeLoss(const Topology& topology, int process, const Error& error) {
+  const std::string what = error.what();
+  const char* advice = what.starts_with("closed")    ? ". It probably crashed: see its log."
+                       : what.starts_with("has not") ? ". Check its host and the network."
+                                                     : ".";
+  return Cat(topology.DescribeProcess(process), " ", what, advice);
+}
+
+}  // namespace weft

@@ -1,0 +1,34 @@
+// Reads the graph of who waits for whom.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "collectives/control/notice.h"
+#include "transport/topology.h"
+
+namespace weft {
+
+// The stalled devices of the processes that still send heartbeats, by device.
+using Stalls = std::map<int, const Stall*>;
+
+// For each stalled device, where its chain of waits ends: at a silent process if it can reach one,
+// or else at a device that isn't waiting. A device that reaches neither is left out.
+std::map<int, Blame> AssignBlame(const Stalls& stalls, const std::vector<bool>& silent,
+                                 const Topology& topology);
+
+// The cause, if these devices can never go on because they run different programs, or the same ones
+// in a different order. No frame shows that when each is listening to a peer that talks to another.
+std::optional<std::string> FindDeadlock(const Stalls& stalls, const Topology& topology);
+
+// "process 0 (...) and process 1 (...) disagree: X against Y. ..."
+std::string DescribeDisagreement(const Topology& topology, int first, const Tag& first_tag,
+                                 const std::string& first_label, int second, const Tag& second_tag,
+                                 const std::string& second_label);
+
+// The cause of a failure when a process's connection has ended, as `error` says.
+std::string DescribeLoss(const Topology& topology, int process, const Error& error);
+
+}  // namespace weft

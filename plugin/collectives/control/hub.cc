@@ -1,0 +1,166 @@
+#include "collectives/control/hub.h"
+
+#include "base/thread.h"
+#include "collectives/control/diagnosis.h"
+#include "transport/link.h"
+#include "transport/socket.h"
+
+namespace weft {
+namespace {
+
+// A process calls the hub as soon as it has joined.
+constexpr Duration kAdmissionLimit = 40s;
+// Each round polls every socket, so a large job gathers heartbeats for a moment between rounds.
+constexpr Duration kPausePerProcess = 10us;
+
+}  // namespace
+
+Hub::Hub(const Topology& topology) : topology_(topology), members_(topology.num_processes()) {
+  thread_ = StartThread("weft-hub", [this] { Run(); });
+}
+
+Hub::~Hub() {
+  {
+    std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  waker_.Wake();
+  thread_.join();
+}
+
+void Hub::Admit(int process, Fd socket) {
+  std::lock_guard lock(mutex_);
+  Member& member = members_.at(process);
+  if (std::exchange(member.admitted, true)) return;
+  member.stream.emplace(std::move(socket));
+  member.heard = Clock::now();
+  for (const Notice& notice : missed_) member.stream->Post(notice);
+  if (++admitted_ == topology_.num_processes()) missed_.clear();
+  waker_.Wake();
+}
+
+void Hub::Outlive(Duration limit) {
+  std::unique_lock lock(mutex_);
+  const auto alone = [&] {
+    return std::all_of(members_.begin() + 1, members_.end(),
+                       [](const Member& member) { return member.admitted && !member.stream; });
+  };
+  if (member_gone_.wait_for(lock, limit, alone)) return;
+  Announce(notice::Closing{});
+  waker_.Wake();
+  member_gone_.wait_for(lock, 500ms, alone);
+}
+
+void Hub::Run() {
+  std::vector<pollfd> fds;
+  std::unique_lock lock(mutex_);
+  for (Time next_beat = Clock::now();;) {
+    fds.clear();
+    for (const Member& member : members_) {
+      const short events = member.stream && member.stream->has_output() ? POLLIN | POLLOUT : POLLIN;
+      fds.push_back({member.stream ? member.stream->socket().get() : -1, events, 0});
+    }
+    fds.push_back({waker_.fd(), POLLIN, 0});
+    lock.unlock();
+    std::this_thread::sleep_for(kPausePerProcess * members_.size());
+    const auto wait = std::chrono::ceil<std::chrono::milliseconds>(next_beat - Clock::now());
+    poll(fds.data(), fds.size(), std::max<int>(wait.count(), 0));
+    waker_.Clear();
+    lock.lock();
+    const bool due = Clock::now() >= next_beat;
+    for (size_t process = 0; process < members_.size(); ++process) {
+      if (fds[process].revents != 0 || due || stopping_) Serve(process, due);
+    }
+    if (stopping_) {
+      for (size_t process = 0; process < members_.size(); ++process) Serve(process, false);
+      return;
+    }
+    if (due) {
+      Beat();
+      next_beat = Clock::now() + kBeatInterval;
+    }
+  }
+}
+
+void Hub::Serve(int process, bool check_health) {
+  Member& member = members_[process];
+  if (!member.stream) return;
+  try {
+    while (std::optional<Notice> notice = member.stream->Next())
+      Handle(process, *std::move(notice));
+    member.stream->Flush();
+    if (check_health) CheckNotSilent(member.stream->socket());
+  } catch (...) {
+    member.stream.reset();
+    member.stalls.clear();
+    if (!member.left) Fail({Code::kUnavailable, DescribeLoss(topology_, process, CurrentError())});
+    member_gone_.notify_all();
+  }
+}
+
+void Hub::Handle(int process, Notice notice) {
+  Member& member = members_[process];
+  member.heard = Clock::now();
+  if (auto* beat = std::get_if<notice::Beat>(&notice)) {
+    const auto known = [&](int device) { return topology_.has_device(device); };
+    for (const Stall& stall : beat->stalls) {
+      if (!known(stall.device) || !std::ranges::all_of(stall.peers, known)) {
+        throw LinkError("named a device that is not in the job");
+      }
+    }
+    member.stalls = std::move(beat->stalls);
+  } else if (auto* failure = std::get_if<notice::Failure>(&notice)) {
+    Fail(std::move(*failure));
+  } else if (std::holds_alternative<notice::Abort>(notice)) {
+    Announce(notice);
+  } else if (auto* left = std::get_if<notice::Left>(&notice); left && !member.left) {
+    member.left = true;
+    all_explicitly_ = all_explicitly_ && left->explicitly;
+    Announce(notice::Left{process, left->explicitly});
+    if (++left_ == topology_.num_processes() && !failed_) {
+      Announce(notice::AllLeft{all_explicitly_});
+    }
+  }
+}
+
+void Hub::Beat() {
+  const Time now = Clock::now();
+  Stalls stalls;
+  std::vector<bool> silent;
+  for (const Member& member : members_) {
+    if (!member.admitted && now - member.heard > kAdmissionLimit) {
+      Fail({Code::kUnavailable,
+            Cat(topology_.DescribeProcess(silent.size()), " joined the job but never connected to ",
+                topology_.DescribeProcess(0), ". See its log.")});
+    }
+    silent.push_back(now - member.heard > kSilentAfter);
+    if (silent.back()) continue;
+    for (const Stall& stall : member.stalls) stalls[stall.device] = &stall;
+  }
+  if (std::optional<std::string> cause = FindDeadlock(stalls, topology_)) {
+    Fail({Code::kFailedPrecondition, *std::move(cause)});
+  }
+  const std::map<int, Blame> blames = AssignBlame(stalls, silent, topology_);
+  for (Member& member : members_) {
+    if (!member.stream || member.stream->has_output()) continue;
+    notice::Verdict verdict;
+    for (const Stall& stall : member.stalls) {
+      const auto found = blames.find(stall.device);
+      if (found != blames.end()) verdict.blames.push_back(found->second);
+    }
+    member.stream->Post(verdict);
+  }
+}
+
+void Hub::Announce(const Notice& notice) {
+  if (admitted_ < topology_.num_processes()) missed_.push_back(notice);
+  for (Member& member : members_) {
+    if (member.stream) member.stream->Post(notice);
+  }
+}
+
+void Hub::Fail(notice::Failure failure) {
+  if (!std::exchange(failed_, true)) Announce(std::move(failure));
+}
+
+}  // namespace weft

@@ -1,0 +1,56 @@
+// The centre of the control star, a thread of process 0. It passes notices on in one order, so that
+// all processes name the same culprit, and it works out who waits for whom. It needs no GIL.
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "collectives/control/notice.h"
+#include "transport/topology.h"
+
+namespace weft {
+
+class Hub {
+ public:
+  explicit Hub(const Topology& topology);
+  ~Hub();
+
+  // Takes a process's authenticated control connection.
+  void Admit(int process, Fd socket);
+
+  // Waits until every other process has exited, since JAX aborts any that outlive process 0. Those
+  // that remain after `limit` are told to exit now, and get a moment more.
+  void Outlive(Duration limit);
+
+ private:
+  struct Member {
+    std::optional<NoticeStream> stream;
+    bool admitted = false;
+    bool left = false;
+    Time heard = Clock::now();
+    std::vector<Stall> stalls;
+  };
+
+  void Run();
+  void Serve(int process, bool check_health);
+  void Handle(int process, Notice notice);
+  void Beat();
+  void Announce(const Notice& notice);
+  void Fail(notice::Failure failure);
+
+  const Topology& topology_;
+  Waker waker_;
+  std::mutex mutex_;
+  std::condition_variable member_gone_;
+  std::vector<Member> members_;
+  std::vector<Notice> missed_;  // For the processes that have yet to connect.
+  int admitted_ = 0;
+  int left_ = 0;
+  bool all_explicitly_ = true;
+  bool failed_ = false;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace weft

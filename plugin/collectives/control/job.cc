@@ -1,0 +1,173 @@
+#include "collectives/control/job.h"
+
+#include "base/log.h"
+#include "base/thread.h"
+#include "collectives/control/diagnosis.h"
+#include "transport/link.h"
+#include "transport/socket.h"
+
+namespace weft {
+namespace {
+
+// A peer can be ahead of this process by no more launches than its queue holds.
+constexpr size_t kAbortsKept = 4096;
+
+}  // namespace
+
+Job::Job(const Topology& topology, std::function<void()> wake)
+    : topology_(topology), wake_(std::move(wake)) {}
+
+Job::~Job() {
+  Flush();
+  {
+    std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  waker_.Wake();
+  if (thread_.joinable()) thread_.join();
+}
+
+void Job::Connect(Fd socket) {
+  std::lock_guard lock(mutex_);
+  hub_.emplace(std::move(socket));
+  heard_ = Clock::now();
+  thread_ = StartThread("weft-control", [this] { Run(); });
+}
+
+void Job::Fail(const Error& cause) { Publish(notice::Failure{cause.code(), cause.what()}); }
+
+void Job::Abort(LaunchId launch, const std::string& cause) {
+  Publish(notice::Abort{launch, cause});
+}
+
+void Job::Leave(bool explicitly) { Publish(notice::Left{topology_.self(), explicitly}); }
+
+void Job::Publish(const Notice& notice) {
+  std::lock_guard lock(mutex_);
+  if (hub_ && !failure_) {
+    hub_->Post(notice);
+    waker_.Wake();
+  }
+  Apply(notice, false);
+}
+
+void Job::Apply(const Notice& notice, bool from_hub) {
+  if (const auto* verdict = std::get_if<notice::Verdict>(&notice)) {
+    blames_ = verdict->blames;
+    return;
+  }
+  if (const auto* failure = std::get_if<notice::Failure>(&notice)) {
+    if (failure_) return;
+    failure_.emplace(failure->code, failure->cause);
+    if (ending_ == Ending::kRunning) ending_ = Ending::kFailed;
+    if (from_hub) Log(LogLevel::kError, "the job has failed: ", failure->cause);
+  } else if (const auto* abort = std::get_if<notice::Abort>(&notice)) {
+    if (!aborted_.try_emplace(abort->launch, abort->cause).second) return;
+    aborted_order_.push_back(abort->launch);
+    if (aborted_order_.size() > kAbortsKept) {
+      aborted_.erase(aborted_order_.front());
+      aborted_order_.pop_front();
+    }
+  } else if (const auto* left = std::get_if<notice::Left>(&notice)) {
+    left_.insert(left->process);
+  } else if (const auto* all = std::get_if<notice::AllLeft>(&notice)) {
+    ending_ = all->explicitly ? Ending::kAllLeftExplicitly : Ending::kAllLeft;
+  } else if (std::holds_alternative<notice::Closing>(notice)) {
+    closing_ = true;
+  }
+  epoch_.fetch_add(1, std::memory_order_release);
+  changed_.notify_all();
+  wake_();
+}
+
+void Job::Run() {
+  std::unique_lock lock(mutex_);
+  try {
+    for (Time next_beat = Clock::now(); !stopping_;) {
+      while (const std::optional<Notice> notice = hub_->Next()) {
+        heard_ = Clock::now();
+        Apply(*notice, true);
+      }
+      if (Clock::now() >= next_beat) {
+        next_beat = Clock::now() + kBeatInterval;
+        CheckNotSilent(hub_->socket());
+        notice::Beat beat;
+        for (const auto& [device, stall] : stalls_) beat.stalls.push_back(stall);
+        if (!hub_->has_output()) hub_->Post(beat);
+      }
+      hub_->Flush();
+      changed_.notify_all();
+      const short events = hub_->has_output() ? POLLIN | POLLOUT : POLLIN;
+      pollfd fds[] = {{hub_->socket().get(), events, 0}, {waker_.fd(), POLLIN, 0}};
+      lock.unlock();
+      const auto wait = std::chrono::ceil<std::chrono::milliseconds>(next_beat - Clock::now());
+      poll(fds, 2, std::max<int>(wait.count(), 0));
+      if (fds[1].revents != 0) waker_.Clear();
+      lock.lock();
+    }
+  } catch (...) {
+    if (!left_.contains(0)) {
+      Apply(notice::Failure{Code::kUnavailable, DescribeLoss(topology_, 0, CurrentError())}, true);
+    }
+  }
+  hub_.reset();
+  changed_.notify_all();
+}
+
+std::optional<Error> Job::failure() const {
+  std::lock_guard lock(mutex_);
+  return failure_;
+}
+
+std::optional<std::string> Job::WhyAborted(LaunchId launch) const {
+  std::lock_guard lock(mutex_);
+  const auto found = aborted_.find(launch);
+  return found == aborted_.end() ? std::nullopt : std::optional(found->second);
+}
+
+bool Job::HasLeft(int process) const {
+  std::lock_guard lock(mutex_);
+  return left_.contains(process);
+}
+
+void Job::SetStall(Stall stall) {
+  std::lock_guard lock(mutex_);
+  stalls_.insert_or_assign(stall.device, std::move(stall));
+}
+
+void Job::ClearStall(int device) {
+  std::lock_guard lock(mutex_);
+  stalls_.erase(device);
+}
+
+std::optional<Blame> Job::BlameFor(int device) const {
+  std::lock_guard lock(mutex_);
+  for (const Blame& blame : blames_) {
+    if (blame.device == device && topology_.has_device(blame.culprit)) return blame;
+  }
+  return std::nullopt;
+}
+
+bool Job::HubIsSilent() const {
+  std::lock_guard lock(mutex_);
+  return hub_ && Clock::now() - heard_ > kSilentAfter;
+}
+
+Job::Ending Job::WaitForEnding(Duration limit) {
+  std::unique_lock lock(mutex_);
+  changed_.wait_for(lock, limit, [&] { return ending_ != Ending::kRunning || !hub_; });
+  return ending_ == Ending::kRunning && !hub_ ? Ending::kAllLeft : ending_;
+}
+
+bool Job::WaitForClosing() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return closing_ || !hub_; });
+  return closing_;
+}
+
+void Job::Flush() {
+  std::unique_lock lock(mutex_);
+  changed_.wait_for(lock, 1s, [&] { return !hub_ || !hub_->has_output(); });
+}
+
+}  // namespace weft

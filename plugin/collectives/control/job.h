@@ -1,0 +1,80 @@
+// What this process knows of the job's health, kept current by a thread that talks to the hub.
+// Any thread may call it.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <set>
+#include <thread>
+
+#include "collectives/control/notice.h"
+#include "transport/topology.h"
+
+namespace weft {
+
+class Job {
+ public:
+  enum class Ending { kRunning, kFailed, kAllLeft, kAllLeftExplicitly };
+
+  // `wake` rouses every sleeping device, so that it sees the news.
+  Job(const Topology& topology, std::function<void()> wake);
+  ~Job();
+
+  // Starts talking to the hub. A job of one process has none.
+  void Connect(Fd socket);
+
+  // Changes whenever there is news. One load tells the data path that there is none.
+  uint64_t epoch() const { return epoch_.load(std::memory_order_acquire); }
+
+  // Ends the job everywhere. Only the first cause is kept.
+  void Fail(const Error& cause);
+  // Ends one launch everywhere.
+  void Abort(LaunchId launch, const std::string& cause);
+  void Leave(bool explicitly);
+
+  std::optional<Error> failure() const;
+  std::optional<std::string> WhyAborted(LaunchId launch) const;
+  bool HasLeft(int process) const;
+
+  // A device reports its long waits, and learns whose fault they are.
+  void SetStall(Stall stall);
+  void ClearStall(int device);
+  std::optional<Blame> BlameFor(int device) const;
+  bool HubIsSilent() const;
+
+  Ending WaitForEnding(Duration limit);
+  // Returns true when process 0 is about to exit after a failure, false when the hub has gone.
+  bool WaitForClosing();
+  // Waits, briefly, until everything posted is on its way.
+  void Flush();
+
+ private:
+  void Run();
+  void Apply(const Notice& notice, bool from_hub);
+  void Publish(const Notice& notice);
+
+  const Topology& topology_;
+  const std::function<void()> wake_;
+  std::atomic<uint64_t> epoch_{0};
+  Waker waker_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  std::optional<NoticeStream> hub_;
+  Time heard_ = Clock::now();
+  std::optional<Error> failure_;
+  std::map<LaunchId, std::string> aborted_;
+  std::deque<LaunchId> aborted_order_;
+  std::set<int> left_;
+  std::map<int, Stall> stalls_;
+  std::vector<Blame> blames_;
+  Ending ending_ = Ending::kRunning;
+  bool closing_ = false;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace weft

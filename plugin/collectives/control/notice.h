@@ -1,0 +1,99 @@
+// What the processes of a job tell each other outside their links, through the hub in process 0.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "base/error.h"
+#include "base/types.h"
+#include "collectives/frame.h"
+#include "transport/fd.h"
+
+namespace weft {
+
+// A device that has waited for a while with no progress.
+struct Stall {
+  int32_t device = 0;
+  int32_t waited_ms = 0;
+  Tag tag;
+  std::string label;
+  std::vector<int32_t> peers;     // Those it waits for.
+  std::vector<LaunchId> started;  // Its latest launch on each roster.
+};
+
+// The device at the end of a chain of waits.
+struct Blame {
+  int32_t device = 0;
+  int32_t culprit = 0;
+  int32_t silent = 0;  // The culprit's process sends no heartbeats.
+};
+
+namespace notice {
+
+// A process's heartbeat, and the hub's.
+struct Beat {
+  std::vector<Stall> stalls;
+};
+struct Verdict {
+  std::vector<Blame> blames;
+};
+// The job is over: every collective fails from now on.
+struct Failure {
+  Code code = Code::kAborted;
+  std::string cause;
+};
+// One launch has failed. Later ones are unaffected.
+struct Abort {
+  LaunchId launch;
+  std::string cause;
+};
+// A process has finished its work. `explicitly` is true if it called jax.distributed.shutdown().
+struct Left {
+  int32_t process = 0;
+  int32_t explicitly = 0;
+};
+struct AllLeft {
+  int32_t explicitly = 0;
+};
+// Process 0 is about to exit after a failure, upon which JAX aborts whoever remains.
+struct Closing {
+  int32_t unused = 0;
+};
+
+}  // namespace notice
+
+using Notice = std::variant<notice::Beat, notice::Verdict, notice::Failure, notice::Abort,
+                            notice::Left, notice::AllLeft, notice::Closing>;
+
+inline constexpr Duration kBeatInterval = 250ms;
+// A process that sends nothing for this long is frozen or cut off.
+inline constexpr Duration kSilentAfter = 1500ms;
+inline constexpr size_t kMaxNoticeSize = 4 << 20;
+inline constexpr size_t kMaxCause = 16 << 10;
+
+std::vector<std::byte> Encode(Notice notice);
+// Throws LinkError on anything that Encode could not have made.
+Notice Decode(Bytes bytes);
+
+// Notices over a socket. No call blocks. Flush and Next throw LinkError when the connection ends.
+class NoticeStream {
+ public:
+  explicit NoticeStream(Fd socket) : socket_(std::move(socket)) {}
+
+  const Fd& socket() const { return socket_; }
+  bool has_output() const { return !output_.empty(); }
+
+  void Post(const Notice& notice);
+  void Flush();
+  std::optional<Notice> Next();
+
+ private:
+  Fd socket_;
+  std::vector<std::byte> output_;
+  std::vector<std::byte> input_;
+};
+
+}  // namespace weft

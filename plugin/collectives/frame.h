@@ -1,0 +1,80 @@
+// What travels on a link: frames, each a header, an optional label and a payload.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "collectives/reduce.h"
+
+namespace weft {
+
+enum class OpKind : uint8_t {
+  kAllReduce,
+  kAllGather,
+  kReduceScatter,
+  kAllToAll,
+  kPermute,
+  kBroadcast,
+  kRaggedAllToAll,
+  kBarrier,
+};
+
+// XLA's name for the operation.
+inline const char* Name(OpKind kind) {
+  constexpr const char* kNames[] = {
+      "all-reduce",         "all-gather",           "reduce-scatter",    "all-to-all",
+      "collective-permute", "collective-broadcast", "ragged-all-to-all", "barrier"};
+  return kNames[static_cast<int>(kind)];
+}
+
+// The devices that a program runs on. Programs on other devices are counted apart, so a process
+// that is not part of one need not know of it.
+struct Roster {
+  explicit Roster(std::vector<int> members) : devices(std::move(members)) {
+    std::ranges::sort(devices);
+    for (const int device : devices) {
+      id = (id ^ static_cast<uint64_t>(device + 1)) * 0x9e3779b97f4a7c15;
+      id ^= id >> 29;
+    }
+  }
+
+  std::vector<int> devices;
+  uint64_t id = 1;
+};
+
+// The `number`th launch, from 1, of a program with collectives on a roster.
+struct LaunchId {
+  uint64_t roster = 0;
+  uint64_t number = 0;
+  auto operator<=>(const LaunchId&) const = default;
+};
+
+// What a frame belongs to. The receiver expects exactly its own tag.
+struct Tag {
+  LaunchId launch;
+  uint64_t program = 0;  // The program's fingerprint.
+  uint64_t bytes = 0;    // The size of the collective's operands.
+  uint32_t index = 0;    // Which of the program's collectives.
+  OpKind kind{};
+  Reducer reducer{};
+  DType dtype{};
+  uint8_t unused = 0;
+  bool operator==(const Tag&) const = default;
+};
+
+inline constexpr size_t kMaxFramePayload = 1 << 20;
+inline constexpr size_t kMaxLabel = 255;
+
+struct FrameHeader {
+  static constexpr uint16_t kMagic = 0x7766;
+
+  uint16_t magic = kMagic;
+  // A label says in words what the tag means. It is sent when it differs from the link's last.
+  uint16_t label_size = 0;
+  uint32_t payload_size = 0;
+  Tag tag;
+};
+static_assert(sizeof(FrameHeader) == 48);
+
+}  // namespace weft

@@ -1,0 +1,92 @@
+// One device's end of all its links. It numbers launches, runs collectives, and moves their bytes
+// on the calling thread. One thread uses it at a time.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "base/spinner.h"
+#include "collectives/channel.h"
+#include "collectives/history.h"
+#include "collectives/operation.h"
+#include "collectives/watchdog.h"
+#include "transport/fabric.h"
+
+namespace weft {
+
+class Rank {
+ public:
+  // `crowded` says that this machine has more devices than cores for them.
+  Rank(const Topology& topology, Fabric& fabric, Job& job, int device, int lane, Duration timeout,
+       bool crowded);
+
+  int device() const { return device_; }
+
+  // Every device of the roster brackets each launch with these, whether or not it gets to run it.
+  // `error` is why the launch failed here, if it did; the other devices then fail it too.
+  void BeginLaunch(const Roster& roster, uint64_t program);
+  void EndLaunch(const std::optional<Error>& error);
+
+  // Runs a collective of the current launch. An input may be the same memory as its output only in
+  // an all-reduce. Throws an Error that names the collective and the cause.
+  void Run(const Operation& operation, std::span<const Bytes> inputs,
+           std::span<const MutableBytes> outputs);
+  // The error that Run threw in the current launch.
+  const std::optional<Error>& launch_error() const { return launch_error_; }
+
+  // For algorithms: makes progress on all these at once until all are complete.
+  void Exchange(std::span<Send> sends, std::span<Receive> receives);
+  // For algorithms: memory that lasts until the next call.
+  MutableBytes Scratch(size_t size);
+
+  // Tells the peers that this device will send no more.
+  void CloseLinks();
+
+  // A JSON object with the links, the latest collectives and the current wait. Any thread may ask.
+  std::string Status() const;
+
+ private:
+  // Transfers that take turns on one direction of one link.
+  template <typename T>
+  struct Line {
+    T* next;
+    T* end;
+    Channel* channel;
+  };
+
+  template <typename T>
+  void MakeLines(std::span<T> transfers, std::vector<Line<T>>& lines);
+  template <typename T>
+  bool Advance(std::vector<Line<T>>& lines);
+  bool Advance(Channel& channel, Send& send);
+  bool Advance(Channel& channel, Receive& receive);
+  Channel* FindChannel(int peer);
+  void Sleep();
+
+  const Topology& topology_;
+  Fabric& fabric_;
+  Job& job_;
+  const int device_;
+  const int lane_;
+  const std::shared_ptr<Waker> waker_;
+
+  Activity activity_;
+  Watchdog watchdog_;
+  History history_;
+  Spinner spinner_;
+  uint64_t epoch_seen_ = 0;
+  unsigned transports_ = 0;
+  std::optional<Error> launch_error_;
+  bool reported_failure_ = false;
+  std::map<uint64_t, uint64_t> failed_;  // The latest failed launch on each roster.
+
+  mutable std::mutex channels_mutex_;  // Held to add a channel, and by other threads to read.
+  std::map<int, Channel> channels_;
+  std::vector<Line<Send>> sending_;
+  std::vector<Line<Receive>> receiving_;
+  std::vector<std::byte> scratch_;
+};
+
+}  // namespace weft

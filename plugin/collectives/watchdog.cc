@@ -1,0 +1,142 @@
+#include "collectives/watchdog.h"
+
+#include "base/log.h"
+#include "collectives/control/diagnosis.h"
+
+namespace weft {
+namespace {
+
+constexpr Duration kReportInterval = 100ms;
+constexpr Duration kWarningInterval = 30s;
+// How long the hub's account of an event may take to come after the event shows on a link.
+constexpr Duration kNewsDelay = 1s;
+// What a process sent before it left may still be on its way for this long.
+constexpr Duration kLastWords = 3s;
+constexpr size_t kPeersReported = 16;
+
+}  // namespace
+
+Watchdog::Watchdog(Job& job, const Topology& topology, const Activity& activity, int device,
+                   bool reports, Duration timeout)
+    : job_(job),
+      topology_(topology),
+      activity_(activity),
+      device_(device),
+      reports_(reports),
+      // Any sooner, and a frozen process couldn't yet be told from one that waits for it.
+      timeout_(std::max<Duration>(timeout, kSilentAfter + 3 * kBeatInterval)) {}
+
+void Watchdog::CheckNews() {
+  if (job_.epoch() == 0) return;
+  if (std::optional<Error> failure = job_.failure()) throw *failure;
+  if (std::optional<std::string> cause = job_.WhyAborted(activity_.tag.launch)) {
+    throw Error(Code::kAborted, *cause);
+  }
+}
+
+void Watchdog::Waiting(const std::vector<int>& peers) {
+  const Time now = Clock::now();
+  if (!std::exchange(waiting_, true)) {
+    last_ = now;
+    waited_ = deserted_ = {};
+    next_report_ = kReportInterval;
+    next_warning_ = kWarningInterval;
+  }
+  // A longer gap means that this process was itself suspended, which is no fault of its peers.
+  const Duration step = std::min<Duration>(now - std::exchange(last_, now), 1s);
+  waited_ += step;
+  if (waited_ < next_report_) return;
+  const Duration since_report = waited_ - next_report_ + kReportInterval;
+  next_report_ = waited_ + kReportInterval;
+
+  Stall stall{device_, 0, activity_.tag, *activity_.label, peers, {}};
+  stall.waited_ms = std::min<int64_t>(waited_ / 1ms, INT32_MAX);
+  stall.peers.resize(std::min(peers.size(), kPeersReported));
+  for (const auto& [roster, number] : activity_.started) stall.started.push_back({roster, number});
+  if (reports_) job_.SetStall(stall);
+  {
+    std::lock_guard lock(mutex_);
+    stall_ = std::move(stall);
+  }
+
+  const auto gone =
+      std::ranges::find_if(peers, [&](int peer) { return job_.HasLeft(topology_.owner(peer)); });
+  if (gone != peers.end() && (deserted_ += since_report) > kLastWords) {
+    Deserted(topology_.owner(*gone));
+  }
+  if (waited_ >= timeout_) {
+    Fail(Error(Code::kDeadlineExceeded, "no progress for ", WholeSeconds(waited_), " s. ",
+               Culprit(peers), " If that is expected, raise WEFT_TIMEOUT."));
+  }
+  if (waited_ >= next_warning_) {
+    next_warning_ += kWarningInterval;
+    Log(LogLevel::kWarning, *activity_.label, " has waited ", WholeSeconds(waited_), " s. ",
+        Culprit(peers), " It gives up after ", WholeSeconds(timeout_), " s (WEFT_TIMEOUT).");
+  }
+}
+
+void Watchdog::EndWait() {
+  waiting_ = false;
+  if (next_report_ == kReportInterval) return;
+  if (reports_) job_.ClearStall(device_);
+  std::lock_guard lock(mutex_);
+  stall_ = {};
+}
+
+std::string Watchdog::Culprit(const std::vector<int>& peers) const {
+  std::optional<Blame> blame;
+  if (!job_.HubIsSilent()) {
+    if (reports_) blame = job_.BlameFor(device_);
+  } else if (topology_.owner(activity_.roster->devices.front()) == 0) {
+    blame = {device_, activity_.roster->devices.front(), true};
+  }
+  if (!blame)
+    return Cat("Nothing is coming through from ", topology_.DescribeDevice(peers[0]), ".");
+  if (blame->silent) {
+    return Cat("The cause is ", topology_.DescribeProcess(topology_.owner(blame->culprit)),
+               ", which does not respond: it is frozen or cut off from the network.");
+  }
+  return Cat("The cause is ", topology_.DescribeDevice(blame->culprit),
+             ", which is alive but has not reached this collective.");
+}
+
+void Watchdog::AwaitNews(Duration limit, const std::function<bool()>& enough) {
+  for (const Time end = Clock::now() + limit; CheckNews(), !enough() && Clock::now() < end;) {
+    std::this_thread::sleep_for(2ms);
+  }
+}
+
+void Watchdog::Lost(int peer, const Error& error) {
+  // The peer may have gone only because another did. The hub knows who was first.
+  const int process = topology_.owner(peer);
+  AwaitNews(kNewsDelay, [&] { return job_.HasLeft(process); });
+  if (job_.HasLeft(process)) Deserted(process);
+  Fail(Error(Code::kUnavailable, DescribeLoss(topology_, process, error)));
+}
+
+void Watchdog::Disagree(int peer, const Tag& tag, const std::string& label) {
+  // A peer that is in a later launch may have failed in this one, with the notice on its way.
+  if (tag.launch != activity_.tag.launch) AwaitNews(2 * kNewsDelay, [] { return false; });
+  Fail(Error(Code::kFailedPrecondition, DescribeDisagreement(topology_, device_, activity_.tag,
+                                                             *activity_.label, peer, tag, label)));
+}
+
+void Watchdog::Deserted(int process) {
+  const Error cause(Code::kAborted, topology_.DescribeProcess(process),
+                    " finished its program without taking part. Every process must run the same "
+                    "programs in the same order.");
+  job_.Abort(activity_.tag.launch, cause.what());
+  throw cause;
+}
+
+void Watchdog::Fail(const Error& cause) {
+  job_.Fail(cause);
+  throw *job_.failure();
+}
+
+Stall Watchdog::Snapshot() const {
+  std::lock_guard lock(mutex_);
+  return stall_;
+}
+
+}  // namespace weft

@@ -1,0 +1,135 @@
+#include "transport/fabric.h"
+
+#include "base/log.h"
+#include "transport/ring_link.h"
+#include "transport/tcp_link.h"
+
+namespace weft {
+namespace {
+
+// A port that drops packets is reported after this long.
+constexpr Duration kConnectLimit = 20s;
+// The most time that answering one call may hold up the others.
+constexpr Duration kSetUpLimit = 30s;
+
+}  // namespace
+
+Fabric::Fabric(const Topology& topology, Options options)
+    : topology_(topology), options_(std::move(options)) {}
+
+std::shared_ptr<Waker> Fabric::WakerOf(int device, int lane) {
+  std::lock_guard lock(mutex_);
+  std::shared_ptr<Waker>& waker = wakers_[{device, lane}];
+  if (!waker) waker = std::make_shared<Waker>();
+  return waker;
+}
+
+void Fabric::WakeAll() {
+  std::lock_guard lock(mutex_);
+  for (const auto& [key, waker] : wakers_) {
+    if (waker) waker->Wake();
+  }
+}
+
+int Fabric::Neighbourhood(int device) const {
+  const int process = topology_.owner(device);
+  const bool shares = options_.forced.value_or(Transport::kShm) == Transport::kShm;
+  return shares ? topology_.process(process).machine : process;
+}
+
+Transport Fabric::Choose(int process) const {
+  if (process == topology_.self()) return Transport::kLocal;
+  if (options_.forced) return *options_.forced;
+  const Process& peer = topology_.process(process);
+  if (peer.machine == topology_.process(topology_.self()).machine) return Transport::kShm;
+  return options_.rdma && peer.has_rdma ? Transport::kRdma : Transport::kTcp;
+}
+
+std::unique_ptr<Link> Fabric::Open(Route route, const Patience& patience) {
+  if (route.local > route.remote) {
+    std::lock_guard lock(mutex_);
+    const auto found = arrived_.find(route);
+    if (found == arrived_.end()) return nullptr;
+    auto& [link, error] = found->second;
+    if (error) throw *error;
+    return std::move(link);
+  }
+  const int process = topology_.owner(route.remote);
+  const Transport transport = Choose(process);
+  if (transport == Transport::kLocal) {
+    auto [mine, theirs] =
+        MakeLocalLinks(WakerOf(route.local, route.lane), WakerOf(route.remote, route.lane));
+    Deliver({route.remote, route.local, route.lane}, std::move(theirs), std::nullopt);
+    return std::move(mine);
+  }
+  const Hello hello{
+      .transport = transport, .from = route.local, .to = route.remote, .lane = route.lane};
+  std::unique_ptr<Link> link =
+      SetUp(process, transport, CallProcess(process, hello, patience), true, patience);
+  Log(LogLevel::kInfo, "device ", route.local, " reaches ", topology_.DescribeDevice(route.remote),
+      " over ", Name(link->transport()));
+  return link;
+}
+
+Fd Fabric::CallProcess(int process, const Hello& hello, const Patience& patience) const {
+  const Process& peer = topology_.process(process);
+  const auto connect = [&] {
+    if (hello.transport == Transport::kShm) return ConnectUnix(peer.unix_name, patience);
+    const Patience limit = GiveUpAfter(kConnectLimit);
+    try {
+      return ConnectTcp(peer.address, peer.port, [&] { patience(), limit(); });
+    } catch (const LinkError& error) {
+      throw LinkError(error.what(), " on port ", peer.port, " of ", peer.address,
+                      ". If a firewall is in the way, open a range of ports and give it as "
+                      "WEFT_PORTS; if that is the wrong network, set WEFT_INTERFACE");
+    }
+  };
+  return Call(connect, hello, options_.keys, patience);
+}
+
+void Fabric::Answer(const Hello& hello, Fd socket) {
+  if (!topology_.is_local(hello.to) || !topology_.has_device(hello.from)) {
+    throw Error(Code::kInvalidArgument, "a call from device ", hello.from, " to device ", hello.to);
+  }
+  const Route route{hello.to, hello.from, hello.lane};
+  const int process = topology_.owner(hello.from);
+  try {
+    Deliver(route,
+            SetUp(process, hello.transport, std::move(socket), false, GiveUpAfter(kSetUpLimit)),
+            std::nullopt);
+  } catch (const LinkError& error) {
+    Deliver(route, nullptr,
+            Error(error.code(), topology_.DescribeProcess(process), " ", error.what()));
+  } catch (const Error& error) {
+    Deliver(route, nullptr, error);
+  }
+}
+
+std::unique_ptr<Link> Fabric::SetUp(int process, Transport transport, Fd socket, bool calling,
+                                    const Patience& patience) {
+  if (transport == Transport::kShm) {
+    return calling ? AcceptShmLink(std::move(socket), patience) : OfferShmLink(std::move(socket));
+  }
+  if (transport == Transport::kRdma) {
+    if (!options_.rdma) throw LinkError("asked for RDMA, which this process does not have");
+    try {
+      return options_.rdma->Connect(socket, patience);
+    } catch (const RdmaUnavailable& error) {
+      const std::string why =
+          Cat("RDMA to ", topology_.DescribeProcess(process), " does not work: ", error.what());
+      if (options_.forced) throw Error(Code::kUnavailable, why);
+      if (!explained_fallback_.exchange(true)) Log(LogLevel::kWarning, "using TCP, since ", why);
+    }
+  }
+  return MakeTcpLink(std::move(socket));
+}
+
+void Fabric::Deliver(Route route, std::unique_ptr<Link> link, std::optional<Error> error) {
+  {
+    std::lock_guard lock(mutex_);
+    arrived_.try_emplace(route, std::move(link), std::move(error));
+  }
+  WakerOf(route.local, route.lane)->Wake();
+}
+
+}  // namespace weft

@@ -1,0 +1,69 @@
+// The one interface that every transport implements.
+#pragma once
+
+#include <poll.h>
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "base/error.h"
+#include "base/types.h"
+
+namespace weft {
+
+enum class Transport : uint8_t { kLocal, kShm, kTcp, kRdma };
+
+inline const char* Name(Transport transport) {
+  constexpr const char* kNames[] = {"local", "shm", "tcp", "rdma"};
+  return kNames[static_cast<int>(transport)];
+}
+
+// The connection is gone. The text completes the sentence "process N ...".
+class LinkError : public Error {
+ public:
+  template <typename... Parts>
+  explicit LinkError(const Parts&... parts) : Error(Code::kUnavailable, parts...) {}
+};
+
+// A reliable, ordered stream of bytes in each direction between two devices. No call blocks, and
+// there is no progress thread: the device's own thread drives its links, one call at a time. Bytes
+// that Send accepted reach the peer with no further call on this side.
+class Link {
+ public:
+  virtual ~Link() = default;
+
+  virtual Transport transport() const = 0;
+
+  // Takes as much of `head` and then of `body` as fits now, and returns how many bytes that was.
+  virtual size_t Send(Bytes head, Bytes body) = 0;
+
+  // The next bytes that have arrived, in the link's own memory, so that a reduction can read them
+  // in place. Empty if there are none. Throws LinkError once the peer is gone and all are consumed.
+  virtual Bytes Peek() = 0;
+  virtual void Consume(size_t size) = 0;
+
+  // Copies out bytes that have arrived and returns how many.
+  virtual size_t Read(MutableBytes into) {
+    const Bytes ready = Peek();
+    const size_t size = std::min(ready.size(), into.size());
+    if (size == 0) return 0;
+    std::memcpy(into.data(), ready.data(), size);
+    Consume(size);
+    return size;
+  }
+
+  // Gets ready to sleep until there is room to send or data to receive, as asked, by adding what to
+  // poll to `fds`. Returns false if there is no need to sleep. EndWait always follows; a link that
+  // is waited on in both directions gets both calls twice.
+  virtual bool BeginWait(bool to_send, std::vector<pollfd>& fds) = 0;
+  virtual void EndWait() {}
+
+  // Called a few times a second during a long wait. Throws LinkError if the peer's host is silent.
+  virtual void CheckHealth() {}
+
+  // Tells the peer that nothing follows what was already sent.
+  virtual void CloseSend() = 0;
+};
+
+}  // namespace weft

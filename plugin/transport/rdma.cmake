@@ -1,0 +1,1 @@
+target_sources(weft_core PRIVATE transport/rdma_absent.cc)

@@ -1,0 +1,23 @@
+// Links through memory: a single-producer, single-consumer ring for each direction.
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include "transport/fd.h"
+#include "transport/link.h"
+#include "transport/socket.h"
+
+namespace weft {
+
+// The two ends of a link between devices of this process. Each waker belongs to that end's thread.
+std::pair<std::unique_ptr<Link>, std::unique_ptr<Link>> MakeLocalLinks(
+    std::shared_ptr<Waker> first, std::shared_ptr<Waker> second);
+
+// The two ends of a link between processes, over a connected, authenticated Unix socket. The rings
+// are in a memfd that is passed over it, so they have no name, take no room in /dev/shm and go when
+// the processes do. The socket stays open as a doorbell, and to notice a dead peer.
+std::unique_ptr<Link> OfferShmLink(Fd socket);
+std::unique_ptr<Link> AcceptShmLink(Fd socket, const Patience& patience);
+
+}  // namespace weft

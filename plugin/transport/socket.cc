@@ -1,0 +1,240 @@
+#include "transport/socket.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <thread>
+
+#include "transport/link.h"
+
+namespace weft {
+namespace {
+
+constexpr int kFlags = SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC;
+constexpr int kPollMs = 100;
+
+struct Address {
+  sockaddr_storage storage{};
+  socklen_t size = 0;
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
+};
+
+Address ParseAddress(const std::string& text, int port) {
+  addrinfo hints{};
+  hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* found = nullptr;
+  if (getaddrinfo(text.c_str(), std::to_string(port).c_str(), &hints, &found) != 0) {
+    throw Error(Code::kInvalidArgument, "'", text, "' is not an IP address");
+  }
+  Address address;
+  std::memcpy(&address.storage, found->ai_addr, address.size = found->ai_addrlen);
+  freeaddrinfo(found);
+  return address;
+}
+
+Address AbstractAddress(const std::string& name) {
+  Address address;
+  auto& un = reinterpret_cast<sockaddr_un&>(address.storage);
+  un.sun_family = AF_UNIX;
+  const size_t length = name.copy(un.sun_path + 1, sizeof(un.sun_path) - 1);
+  address.size = offsetof(sockaddr_un, sun_path) + 1 + length;
+  return address;
+}
+
+void SetOption(const Fd& socket, int level, int name, int value) {
+  setsockopt(socket.get(), level, name, &value, sizeof(value));
+}
+
+void Await(const Fd& socket, short events, const Patience& patience) {
+  pollfd entry{socket.get(), events, 0};
+  do {
+    patience();
+  } while (poll(&entry, 1, kPollMs) <= 0);
+}
+
+[[noreturn]] void ThrowSilent() {
+  throw LinkError("has not answered on the network for ", WholeSeconds(kSilenceLimit), " s");
+}
+
+// Turns the result of a send or receive into a count of bytes.
+size_t Transferred(ssize_t result) {
+  if (result > 0) return result;
+  if (result == 0 || errno == ECONNRESET || errno == EPIPE)
+    throw LinkError("closed its connection");
+  if (errno == EAGAIN || errno == EINTR) return 0;
+  if (errno == ETIMEDOUT) ThrowSilent();
+  throw LinkError("cannot be reached any more (", ErrnoText(errno), ")");
+}
+
+// A one-byte message with room for one file descriptor.
+struct FdMessage {
+  char byte = 0;
+  iovec data{&byte, 1};
+  alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
+  msghdr header{nullptr, 0, &data, 1, control, sizeof(control), 0};
+};
+
+}  // namespace
+
+Patience GiveUpAfter(Duration limit) {
+  return [limit, deadline = Clock::now() + limit] {
+    if (Clock::now() > deadline) throw LinkError("gave no answer in ", WholeSeconds(limit), " s");
+  };
+}
+
+std::string JoinHostPort(const std::string& address, int port) {
+  return address.find(':') == std::string::npos ? Cat(address, ":", port)
+                                                : Cat("[", address, "]:", port);
+}
+
+Fd ListenTcp(const std::string& text, int first_port, int last_port) {
+  for (int port = first_port; port <= last_port; ++port) {
+    const Address address = ParseAddress(text, port);
+    Fd listener(socket(address.get()->sa_family, kFlags, 0), "a socket");
+    SetOption(listener, SOL_SOCKET, SO_REUSEADDR, 1);
+    if (bind(listener.get(), address.get(), address.size) == 0 &&
+        listen(listener.get(), SOMAXCONN) == 0) {
+      return listener;
+    }
+    if (errno != EADDRINUSE) {
+      throw Error(Code::kUnavailable, "cannot listen on ", JoinHostPort(text, port), ": ",
+                  ErrnoText(errno), ". Check WEFT_INTERFACE and WEFT_PORTS.");
+    }
+  }
+  throw Error(Code::kUnavailable, "every port from ", first_port, " to ", last_port, " on ", text,
+              " is in use. Widen WEFT_PORTS: each process needs one port, and process 0 two.");
+}
+
+int LocalPort(const Fd& socket) {
+  sockaddr_in6 address{};  // sockaddr_in has its port at the same offset.
+  socklen_t size = sizeof(address);
+  getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &size);
+  return ntohs(address.sin6_port);
+}
+
+Fd ConnectTcp(const std::string& text, int port, const Patience& patience) {
+  const Address address = ParseAddress(text, port);
+  Fd connection(socket(address.get()->sa_family, kFlags, 0), "a socket");
+  int error = connect(connection.get(), address.get(), address.size) == 0 ? 0 : errno;
+  if (error == EINPROGRESS) {
+    Await(connection, POLLOUT, patience);
+    socklen_t size = sizeof(error);
+    getsockopt(connection.get(), SOL_SOCKET, SO_ERROR, &error, &size);
+  }
+  if (error != 0) throw LinkError("did not accept a connection (", ErrnoText(error), ")");
+  TuneTcp(connection);
+  return connection;
+}
+
+void TuneTcp(const Fd& socket) {
+  constexpr int kProbeSeconds = 5;
+  SetOption(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+  SetOption(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+  SetOption(socket, IPPROTO_TCP, TCP_KEEPIDLE, kProbeSeconds);
+  SetOption(socket, IPPROTO_TCP, TCP_KEEPINTVL, kProbeSeconds);
+  SetOption(socket, IPPROTO_TCP, TCP_KEEPCNT, WholeSeconds(kSilenceLimit) / kProbeSeconds - 1);
+}
+
+// Keep-alive covers only idle connections. TCP_USER_TIMEOUT would cover the rest, but it also ends
+// a connection whose reader is merely slow, so look for unanswered retransmissions instead.
+void CheckNotSilent(const Fd& socket) {
+  tcp_info info{};
+  socklen_t size = sizeof(info);
+  if (getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &size) != 0) return;
+  const std::chrono::milliseconds quiet(
+      std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv));
+  if ((info.tcpi_retransmits > 1 || info.tcpi_probes > 1) && quiet > kSilenceLimit) ThrowSilent();
+}
+
+Fd ListenUnix(const std::string& name) {
+  const Address address = AbstractAddress(name);
+  Fd listener(socket(AF_UNIX, kFlags, 0), "a socket");
+  if (bind(listener.get(), address.get(), address.size) != 0 ||
+      listen(listener.get(), SOMAXCONN) != 0) {
+    throw Error(Code::kUnavailable, "cannot listen on a Unix socket: ", ErrnoText(errno));
+  }
+  return listener;
+}
+
+Fd ConnectUnix(const std::string& name, const Patience& patience) {
+  const Address address = AbstractAddress(name);
+  Fd connection(socket(AF_UNIX, kFlags, 0), "a socket");
+  while (connect(connection.get(), address.get(), address.size) != 0) {
+    if (errno != EAGAIN) throw LinkError("did not accept a connection (", ErrnoText(errno), ")");
+    patience();
+    std::this_thread::sleep_for(1ms);
+  }
+  return connection;
+}
+
+std::pair<Fd, Fd> SocketPair() {
+  int ends[2] = {-1, -1};
+  socketpair(AF_UNIX, kFlags, 0, ends);
+  return {Fd(ends[0], "a socket pair"), Fd(ends[1], "a socket pair")};
+}
+
+bool PeerIsSameUser(const Fd& unix_socket) {
+  ucred peer{};
+  socklen_t size = sizeof(peer);
+  return getsockopt(unix_socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+         peer.uid == geteuid();
+}
+
+void SendFd(const Fd& unix_socket, const Fd& fd) {
+  FdMessage message;
+  cmsghdr* control = CMSG_FIRSTHDR(&message.header);
+  control->cmsg_level = SOL_SOCKET;
+  control->cmsg_type = SCM_RIGHTS;
+  control->cmsg_len = CMSG_LEN(sizeof(int));
+  const int number = fd.get();
+  std::memcpy(CMSG_DATA(control), &number, sizeof(number));
+  if (Transferred(sendmsg(unix_socket.get(), &message.header, MSG_NOSIGNAL)) == 0) {
+    throw LinkError("did not take its shared memory");
+  }
+}
+
+Fd ReceiveFd(const Fd& unix_socket, const Patience& patience) {
+  FdMessage message;
+  do {
+    Await(unix_socket, POLLIN, patience);
+  } while (Transferred(recvmsg(unix_socket.get(), &message.header, MSG_CMSG_CLOEXEC)) == 0);
+  int number = -1;
+  errno = EMFILE;  // The kernel drops a descriptor that this process has no room for.
+  const cmsghdr* control = CMSG_FIRSTHDR(&message.header);
+  if (control != nullptr && control->cmsg_type == SCM_RIGHTS) {
+    std::memcpy(&number, CMSG_DATA(control), sizeof(number));
+  }
+  return Fd(number, "shared memory");
+}
+
+size_t SendSome(const Fd& socket, Bytes head, Bytes body) {
+  if (head.empty() && body.empty()) return 0;
+  iovec parts[] = {{const_cast<std::byte*>(head.data()), head.size()},
+                   {const_cast<std::byte*>(body.data()), body.size()}};
+  msghdr message{};
+  message.msg_iov = parts;
+  message.msg_iovlen = 2;
+  return Transferred(sendmsg(socket.get(), &message, MSG_NOSIGNAL));
+}
+
+size_t ReceiveSome(const Fd& socket, MutableBytes into) {
+  return into.empty() ? 0 : Transferred(recv(socket.get(), into.data(), into.size(), 0));
+}
+
+void SendAll(const Fd& socket, Bytes data, const Patience& patience) {
+  while (!(data = data.subspan(SendSome(socket, data))).empty()) Await(socket, POLLOUT, patience);
+}
+
+void ReceiveAll(const Fd& socket, MutableBytes into, const Patience& patience) {
+  while (!(into = into.subspan(ReceiveSome(socket, into))).empty()) Await(socket, POLLIN, patience);
+}
+
+}  // namespace weft

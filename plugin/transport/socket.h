@@ -1,0 +1,49 @@
+// Non-blocking stream sockets, and the few blocking steps that set a connection up.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <utility>
+
+#include "base/types.h"
+#include "transport/fd.h"
+
+namespace weft {
+
+// Called several times a second while a step blocks. It ends the wait by throwing.
+using Patience = std::function<void()>;
+
+// Throws LinkError once `limit` has passed from now.
+Patience GiveUpAfter(Duration limit);
+
+// A host that acknowledges nothing for this long is taken to be gone.
+inline constexpr Duration kSilenceLimit = 45s;
+
+// "10.0.0.7:41822" or "[fd00::7]:41822".
+std::string JoinHostPort(const std::string& address, int port);
+
+// Listens on the numeric `address`, on the first free port in [first_port, last_port]; 0 is any.
+Fd ListenTcp(const std::string& address, int first_port, int last_port);
+int LocalPort(const Fd& socket);
+Fd ConnectTcp(const std::string& address, int port, const Patience& patience);
+// Sets the options of a connected TCP socket: no delay, and keep-alive probes.
+void TuneTcp(const Fd& socket);
+// Throws LinkError if the other host has acknowledged nothing for kSilenceLimit.
+void CheckNotSilent(const Fd& socket);
+
+// Unix sockets have abstract names, so nothing is left on disk when a process is killed.
+Fd ListenUnix(const std::string& name);
+Fd ConnectUnix(const std::string& name, const Patience& patience);
+std::pair<Fd, Fd> SocketPair();
+bool PeerIsSameUser(const Fd& unix_socket);
+void SendFd(const Fd& unix_socket, const Fd& fd);
+Fd ReceiveFd(const Fd& unix_socket, const Patience& patience);
+
+// These return 0 when the call would block, and throw LinkError when the connection has ended.
+size_t SendSome(const Fd& socket, Bytes head, Bytes body = {});
+size_t ReceiveSome(const Fd& socket, MutableBytes into);
+
+void SendAll(const Fd& socket, Bytes data, const Patience& patience);
+void ReceiveAll(const Fd& socket, MutableBytes into, const Patience& patience);
+
+}  // namespace weft

@@ -1,0 +1,32 @@
+#include "transport/topology.h"
+
+#include "base/error.h"
+#include "transport/socket.h"
+
+namespace weft {
+
+Topology::Topology(std::vector<Process> processes, int self)
+    : processes_(std::move(processes)), self_(self) {
+  if (self < 0 || self >= num_processes()) {
+    throw Error(Code::kInvalidArgument, "weft: there is no process ", self, " in a job of ",
+                num_processes());
+  }
+  for (int index = 0; index < num_processes(); ++index) {
+    first_devices_.push_back(owners_.size());
+    owners_.insert(owners_.end(), processes_[index].num_devices, index);
+  }
+}
+
+std::string Topology::DescribeProcess(int index) const {
+  const Process& p = process(index);
+  return Cat("process ", index, " (", p.host,
+             p.address.empty() ? "" : ", " + JoinHostPort(p.address, p.port), ")");
+}
+
+std::string Topology::DescribeDevice(int device) const {
+  const int index = owner(device);
+  return (process(index).num_devices > 1 ? Cat("device ", device, " of ") : "") +
+         DescribeProcess(index);
+}
+
+}  // namespace weft

@@ -1,0 +1,45 @@
+// The processes of a job, as the coordinator announced them.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace weft {
+
+struct Process {
+  std::string host;     // For messages only.
+  std::string address;  // Numeric. Empty in a job of one process, which listens nowhere.
+  int port = 0;
+  std::string unix_name;
+  int machine = 0;  // Processes with the same number can share memory.
+  bool has_rdma = false;
+  int num_devices = 1;
+};
+
+// Device ids are dense, by process and then by local index.
+class Topology {
+ public:
+  Topology(std::vector<Process> processes, int self);
+
+  int self() const { return self_; }
+  int num_processes() const { return processes_.size(); }
+  int num_devices() const { return owners_.size(); }
+  const Process& process(int index) const { return processes_.at(index); }
+  int first_device(int process) const { return first_devices_.at(process); }
+  int owner(int device) const { return owners_.at(device); }
+  bool has_device(int device) const { return device >= 0 && device < num_devices(); }
+  bool is_local(int device) const { return has_device(device) && owner(device) == self_; }
+
+  // "process 2 (node-c, 10.0.0.7:41822)"
+  std::string DescribeProcess(int index) const;
+  // The same for the device's process, with "device 5 of " in front if it has several.
+  std::string DescribeDevice(int device) const;
+
+ private:
+  std::vector<Process> processes_;
+  int self_;
+  std::vector<int> first_devices_;
+  std::vector<int> owners_;
+};
+
+}  // namespace weft
