@@ -1,0 +1,72 @@
+# Runs a program as four processes, two in each of two pods, and restarts it after a failure.
+# Set `image` to one that has jax-weft and your program, then:
+#
+#     kubectl create secret generic weft-job --from-file=token=<(openssl rand -hex 32)
+#     kubectl apply -f examples/kubernetes-job.yaml
+#
+# This manifest has not been run on a real cluster. It needs no access to the Kubernetes API.
+
+# Gives pod 0 the name weft-job-0.weft-job.
+apiVersion: v1
+kind: Service
+metadata:
+  name: weft-job
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    job-name: weft-job
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: weft-job
+spec:
+  completionMode: Indexed
+  # Both must equal --hosts.
+  completions: 2
+  parallelism: 2
+  # weft-run restarts all processes together, which the Job controller does not.
+  backoffLimit: 0
+  template:
+    spec:
+      subdomain: weft-job
+      restartPolicy: Never
+      # Longer than --grace, so that the launcher ends the processes and reports it.
+      terminationGracePeriodSeconds: 40
+      containers:
+        - name: worker
+          image: registry.example.com/my-jax-program:latest
+          command: [weft-run]
+          args:
+            - --processes=2
+            - --hosts=2
+            - --host-index=$(HOST_INDEX)
+            - --rendezvous=tcp://weft-job-0.weft-job:29400
+            - --max-restarts=2
+            - --grace=30
+            # A CPU limit is a quota, and the pod still sees all of the node's cores.
+            - --no-bind-cores
+            - train.py
+          env:
+            - name: HOST_INDEX
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            - name: WEFT_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: weft-job
+                  key: token
+          resources:
+            limits:
+              cpu: 4
+              memory: 8Gi
+          volumeMounts:
+            # The processes of one pod talk through shared memory, which is 64 MB by default.
+            - name: shm
+              mountPath: /dev/shm
+      volumes:
+        - name: shm
+          emptyDir:
+            medium: Memory
