@@ -1,0 +1,1 @@
+"""The `pjrt_inspect` command."""

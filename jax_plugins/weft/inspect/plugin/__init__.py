@@ -1,0 +1,6 @@
+"""`pjrt_inspect plugin`: probes any PJRT plugin through its C API.
+
+The command's own process never loads the plugin. `supervisor` starts `child`, which calls the
+plugin through `api` and writes what it is about to do, and what it learns, to a `journal`. `report`
+turns that into findings and `render` into tables.
+"""

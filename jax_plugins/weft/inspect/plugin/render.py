@@ -1,0 +1,114 @@
+"""Prints a report as tables, with the findings last, where the eye lands."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from jax_plugins.weft.inspect.plugin.supervisor import Report
+
+_LEVEL_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold green"}
+
+
+def render(report: Report) -> None:
+    # A plugin's text is never read as markup.
+    console = Console(markup=False, highlight=False, emoji=False)
+    if report["api_version"]:
+        for table in (_plugin, _devices, _calls, _probes, _clients):
+            if (built := table(report)).row_count:
+                console.print(built, "")
+    if report["output"].strip() and not report["ok"]:
+        console.print("The end of the plugin's output", style="bold")
+        console.print(Text.from_ansi(report["output"].strip()), end="\n\n", soft_wrap=True)
+    for finding in report["findings"]:
+        level = Text(f"{finding['level']}:", _LEVEL_STYLES[finding["level"]])
+        # The terminal wraps these, so that a path or a setting can be copied whole.
+        console.print(level, finding["message"], soft_wrap=True)
+        if finding["fix"]:
+            console.print(Text("  fix:", "bold"), finding["fix"], soft_wrap=True)
+
+
+def _table(title: str, headers: list[str], rows: Iterable[Iterable[Any]]) -> Table:
+    table = Table(title=title, title_justify="left", title_style="bold", box=None, min_width=60)
+    table.show_header = any(headers)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else str(cell) for cell in row))
+    return table
+
+
+def _pairs(values: Mapping[str, Any] | None) -> str:
+    return "\n".join(f"{key}={value}" for key, value in (values or {}).items()) or "none"
+
+
+def _plugin(report: Report) -> Table:
+    rows = [
+        ("library", report["library"]),
+        ("C API", report["api_version"]),
+        ("extensions", ", ".join(report["extensions"]) or "none"),
+        ("attributes", _pairs(report["attributes"])),
+        ("options", _pairs(report["options"])),
+    ]
+    if client := report["client"]:
+        rows.append(("platform", f"{client['platform']} ({client['platform_version']})"))
+    return _table("Plugin", ["", ""], rows)
+
+
+def _devices(report: Report) -> Table:
+    def row(device: dict[str, Any]) -> list[Any]:
+        memories = [m["kind"] + (" (default)" if m["default"] else "") for m in device["memories"]]
+        return [
+            device["id"],
+            device["kind"],
+            f"{device['process_index']}" + ("" if device["addressable"] else " (remote)"),
+            "\n".join(memories) or "none",
+            _pairs(device["attributes"]),
+            _pairs(device["memory_stats"]),
+        ]
+
+    headers = ["id", "kind", "process", "memories", "attributes", "memory statistics"]
+    return _table("Devices", headers, map(row, report["devices"]))
+
+
+def _calls(report: Report) -> Table:
+    counts = Counter(call["status"] for call in report["calls"].values())
+    summary = [f"{count} {status}" for status, count in counts.most_common()]
+    if report["newer_calls"]:
+        summary.append(f"{report['newer_calls']} newer than pjrt_inspect")
+    rows = [
+        (name, call["status"], call["jax_needs"])
+        for name, call in report["calls"].items()
+        if call["status"] not in ("ok", "untried")
+    ]
+    headers = ["call", "status", "JAX needs it"]
+    table = _table(f"Calls: {', '.join(summary)}", headers, rows or [("none is missing", "", "")])
+    table.columns[0].no_wrap = table.columns[1].no_wrap = True
+    return table
+
+
+def _probes(report: Report) -> Table:
+    passed, failed = Text("ok", "green"), Text("failed", "bold red")
+    rows = [(probe["name"], passed if probe["ok"] else failed) for probe in report["probes"]]
+    return _table("Probes", ["", ""], rows)
+
+
+def _clients(report: Report) -> Table:
+    def row(client: dict[str, Any]) -> list[Any]:
+        devices, node = client["devices"], client["node_id"]
+        uses = Counter(use["operation"] for use in report["store"] if use["node_id"] == node)
+        return [
+            node,
+            client["process_index"],
+            sum(device["addressable"] for device in devices),
+            sum(not device["addressable"] for device in devices),
+            uses["put"],
+            uses["get"],
+        ]
+
+    headers = ["node_id", "process index", "own devices", "remote devices", "keys put", "keys read"]
+    clients = report["multi_host"]["clients"] if report["multi_host"] else []
+    return _table("Two clients with num_nodes=2", headers, map(row, clients))

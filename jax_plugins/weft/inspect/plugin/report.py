@@ -1,0 +1,119 @@
+"""Builds the report: what the probes saw, and what that means for the plugin's author."""
+
+import shlex
+from collections.abc import Iterator
+
+from jax_plugins.weft.inspect.plugin.calls import CALLS, TOLERATED, is_required
+from jax_plugins.weft.inspect.plugin.options import OptionValue
+from jax_plugins.weft.inspect.plugin.supervisor import Report, Supervisor
+
+Finding = dict[str, str | None]
+
+
+def inspect_plugin(target: str | None, options: dict[str, OptionValue], timeout: float) -> Report:
+    """Probes a library path, a weft.drivers name or None (weft). The result is ready for JSON."""
+    report: Report = {
+        "ok": False,
+        "library": None,
+        "options": options,
+        "api_version": None,
+        "extensions": [],
+        "attributes": {},
+        "client": None,
+        "devices": [],
+        "calls": {
+            f"PJRT_{name}": {"status": "untried", "message": None, "jax_needs": need}
+            for name, need in CALLS.items()
+        },
+        "newer_calls": 0,
+        "probes": [],
+        "multi_host": None,
+        "store": [],
+        "findings": [],
+        "output": "",
+    }
+    request = {"target": target, "options": options}
+    survived = Supervisor(report, timeout).run(request | {"multi_host": False})
+    if survived and report["client"]:
+        # In a new process, since a plugin may keep state from its first client.
+        Supervisor(report, timeout).run(request | {"multi_host": True})
+    report["findings"] = [
+        *_failed_probes(report),
+        *_unusable_calls(report),
+        *_multi_host(report, target),
+    ]
+    report["ok"] = all(finding["level"] != "error" for finding in report["findings"])
+    return report
+
+
+def _finding(level: str, message: str, fix: str | None = None) -> Finding:
+    return {"level": level, "message": message, "fix": fix}
+
+
+def _failed_probes(report: Report) -> Iterator[Finding]:
+    names_by_error: dict[str, list[str]] = {}
+    for probe in report["probes"]:
+        if not probe["ok"]:
+            names_by_error.setdefault(probe["error"], []).append(probe["name"])
+    for error, (first, *others) in names_by_error.items():
+        more = f" (and {len(others)} more)" if others else ""
+        yield _finding("error", f"Failed to {first}{more}. {error}")
+
+
+def _unusable_calls(report: Report) -> Iterator[Finding]:
+    def having(*statuses: str) -> list[str]:
+        return [name for name, call in report["calls"].items() if call["status"] in statuses]
+
+    def need(name: str) -> str:
+        return report["calls"][name]["jax_needs"]
+
+    reported = " ".join(probe["error"] or "" for probe in report["probes"])
+    unusable = having("null", "absent", "unimplemented")
+    unusable += [name for name in having("error") if f"{name} failed" not in reported]
+    required = [name for name in unusable if is_required(name, report["api_version"])]
+    if required:
+        message = f"JAX can't run a program without {', '.join(required)}."
+        yield _finding("error", message, "Implement each of them.")
+
+    fix = "Point each at a function that returns an UNIMPLEMENTED error."
+    null = [name for name in having("null") if name not in required]
+    if called := [name for name in null if need(name) == TOLERATED]:
+        message = f"JAX will crash on these null pointers: {', '.join(called)}."
+        yield _finding("error", message, fix)
+    if optional := [name for name in null if need(name) != TOLERATED]:
+        message = f"A program that reaches these null pointers will crash: {', '.join(optional)}."
+        yield _finding("warning", message, fix)
+
+
+def _multi_host(report: Report, target: str | None) -> Iterator[Finding]:
+    seen = report["multi_host"]
+    if seen is None:
+        if waited := [use["key"] for use in report["store"] if use["operation"] == "get"]:
+            put = [use["key"] for use in report["store"] if use["operation"] == "put"]
+            if never := sorted(set(waited) - set(put)):
+                message = f"A client asked the key-value store for {never}, which neither put."
+                yield _finding("note", message, "Put each key before waiting for the other's.")
+        return
+    driver = report["library"] if target is None or "/" in target or "." in target else target
+    use_weft = (
+        f"Run JAX with WEFT_DRIVER={shlex.quote(driver)}. weft then adds the global device list, "
+        "partitioning and collectives, and the plugin needs no change."
+    )
+    if seen["verdict"] == "joined":
+        count = len(seen["clients"][0]["devices"])
+        how = "through the key-value store" if report["store"] else "without the key-value store"
+        message = f"Two clients agreed on {count} devices {how}, so JAX will see every host."
+        yield _finding("note", message)
+    elif seen["verdict"] == "ignored":
+        store = "used" if report["store"] else "never used"
+        message = (
+            "This plugin ignored num_nodes=2, so each process will see only its own devices. It "
+            f"{store} the key-value store, and neither client lists a device of the other's."
+        )
+        yield _finding("warning", message, use_weft)
+    elif seen["verdict"] == "rejected":
+        message = (
+            "This plugin refused node_id or num_nodes, which JAX passes after "
+            f"jax.distributed.initialize, so it will not start on several hosts. {seen['detail']}"
+        )
+        yield _finding("warning", message, use_weft)
