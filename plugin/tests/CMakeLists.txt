@@ -1,0 +1,28 @@
+find_package(doctest QUIET)
+if(NOT doctest_FOUND)
+  message(STATUS "weft: not building the C++ tests, which need doctest (doctest-dev on Debian)")
+  return()
+endif()
+
+add_executable(
+  weft_tests
+  main.cc
+  cluster.cc
+  reference.cc
+  algorithms_test.cc
+  channel_test.cc
+  control_test.cc
+  failure_test.cc
+  link_test.cc
+  process_test.cc
+  reduce_test.cc
+  scale_test.cc
+  switchboard_test.cc)
+target_link_libraries(weft_tests PRIVATE weft_core doctest::doctest)
+target_compile_definitions(weft_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS
+                                              $<$<BOOL:${WEFT_SANITIZE}>:WEFT_SANITIZED>)
+# The headers take longer to compile than the tests do.
+set_target_properties(weft_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 5)
+set_source_files_properties(main.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+target_compile_options(weft_tests PRIVATE -O0)
+set_source_files_properties(reference.cc PROPERTIES COMPILE_OPTIONS -O2)

@@ -1,0 +1,142 @@
+#include "tests/cluster.h"
+
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cinttypes>
+#include <cstdlib>
+#include <numeric>
+#include <thread>
+
+namespace weft::test {
+namespace {
+
+std::string Setting(const char* name, const char* fallback) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : fallback;
+}
+
+}  // namespace
+
+Transport Network() {
+  return Setting("WEFT_TEST_TRANSPORT", "tcp") == "rdma" ? Transport::kRdma : Transport::kTcp;
+}
+
+std::string TestAddress() { return Setting("WEFT_TEST_ADDRESS", "127.0.0.1"); }
+
+std::shared_ptr<RdmaPort> OpenTestPort() {
+  return Network() == Transport::kRdma ? OpenRdmaPort("", TestAddress()) : nullptr;
+}
+
+Keys TestKeys() {
+  Keys keys;
+  keys.call.fill(std::byte{0x5a});
+  keys.answer.fill(std::byte{0xc3});
+  return keys;
+}
+
+std::pair<Fd, Fd> ConnectedSockets() {
+  const Fd listener = ListenTcp(TestAddress(), 0, 0);
+  Fd caller = ConnectTcp(TestAddress(), LocalPort(listener), GiveUpAfter(10s));
+  pollfd entry{listener.get(), POLLIN, 0};
+  poll(&entry, 1, 10'000);
+  Fd called(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK), "a socket");
+  TuneTcp(called);
+  return {std::move(caller), std::move(called)};
+}
+
+std::vector<LinkStatus> ParseLinks(const std::string& status) {
+  std::vector<LinkStatus> links;
+  for (size_t at = 0; (at = status.find(R"({"peer":)", at)) != std::string::npos; ++at) {
+    int peer;
+    char transport[8];
+    uint64_t sent;
+    if (std::sscanf(&status[at], R"({"peer":%d,"transport":"%7[a-z]","bytes_sent":%)" SCNu64, &peer,
+                    transport, &sent) != 3) {
+      throw Error(Code::kInternal, "cannot parse ", status);
+    }
+    links.push_back({peer, transport, sent});
+  }
+  return links;
+}
+
+Cluster::Cluster(const Layout& layout, const ClusterOptions& options) {
+  static int names = 0;
+  std::vector<Process> processes;
+  std::vector<std::unique_ptr<Switchboard>> switchboards;
+  std::vector<std::shared_ptr<RdmaPort>> ports;
+  for (int host = 0; host < std::ssize(layout); ++host) {
+    for (const int devices : layout[host]) {
+      const std::string name = Cat("weft-test-", getpid(), "-", names++);
+      switchboards.push_back(std::make_unique<Switchboard>(TestAddress(), 0, 0, name));
+      ports.push_back(options.rdma(processes.size()));
+      processes.push_back({Cat("host-", host), TestAddress(), switchboards.back()->port(), name,
+                           host, ports.back() != nullptr, devices});
+    }
+  }
+  if (processes.size() == 1) switchboards[0].reset();
+  for (size_t i = 0; i < processes.size(); ++i) {
+    nodes_.push_back(std::make_unique<Node>(Topology(processes, i), std::move(switchboards[i]),
+                                            Fabric::Options{TestKeys(), options.forced, ports[i]},
+                                            options.timeout));
+  }
+}
+
+Cluster::~Cluster() {
+  while (!nodes_.empty()) nodes_.pop_back();  // Process 0 goes last, as in a real job.
+}
+
+std::vector<int> Cluster::devices() const {
+  std::vector<int> all(topology().num_devices());
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
+std::vector<LinkStatus> Cluster::LinksOf(int device) {
+  return ParseLinks(NodeOf(device).rank(device).Status());
+}
+
+std::vector<std::string> Cluster::OnEach(const std::vector<int>& devices,
+                                         const std::function<void(Rank&)>& body) {
+  std::vector<std::string> errors(devices.size());
+  std::vector<std::jthread> threads;
+  for (size_t i = 0; i < devices.size(); ++i) {
+    threads.emplace_back(
+        [&, i] { errors[i] = ErrorOf([&] { body(NodeOf(devices[i]).rank(devices[i])); }); });
+  }
+  threads.clear();
+  return errors;
+}
+
+std::vector<std::string> Cluster::Launch(const std::vector<int>& devices,
+                                         const std::function<void(Rank&)>& body) {
+  return OnEach(devices, [&](Rank& rank) { InLaunch(rank, devices, 1, [&] { body(rank); }); });
+}
+
+void InLaunch(Rank& rank, const std::vector<int>& devices, uint64_t program,
+              const std::function<void()>& body) {
+  const Roster roster(devices);
+  rank.BeginLaunch(roster, program);
+  try {
+    body();
+  } catch (...) {
+    rank.EndLaunch(CurrentError());
+    throw;
+  }
+  rank.EndLaunch(std::nullopt);
+}
+
+std::string ErrorOf(const std::function<void()>& body) {
+  try {
+    body();
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+  return "";
+}
+
+void CheckNoErrors(const std::vector<std::string>& errors) {
+  for (const std::string& error : errors) CHECK_EQ(error, "");
+}
+
+}  // namespace weft::test

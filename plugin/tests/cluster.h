@@ -1,0 +1,87 @@
+// A whole job inside the test's process: a Node for each simulated process, a thread for each rank.
+//
+// Simulated hosts talk over TCP on the loopback address. WEFT_TEST_TRANSPORT=rdma makes that RDMA,
+// and WEFT_TEST_ADDRESS gives another address of this machine to use.
+#pragma once
+
+#include <doctest/doctest.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "collectives/node.h"
+
+namespace weft::test {
+
+// The transport between simulated hosts.
+Transport Network();
+std::string TestAddress();
+// Null unless Network() is RDMA.
+std::shared_ptr<RdmaPort> OpenTestPort();
+Keys TestKeys();
+// The two ends of a TCP connection.
+std::pair<Fd, Fd> ConnectedSockets();
+
+// For each host, the number of devices in each of its processes.
+using Layout = std::vector<std::vector<int>>;
+inline Layout Hosts(int count, std::vector<int> processes = {1}) {
+  return Layout(count, processes);
+}
+
+struct ClusterOptions {
+  std::optional<Transport> forced;
+  Duration timeout = 60s;
+  std::function<std::shared_ptr<RdmaPort>(int process)> rdma = [](int) { return OpenTestPort(); };
+};
+
+struct LinkStatus {
+  int peer;
+  std::string transport;
+  uint64_t bytes_sent;
+};
+
+// The links in a Rank::Status or a Node::Status.
+std::vector<LinkStatus> ParseLinks(const std::string& status);
+
+class Cluster {
+ public:
+  explicit Cluster(const Layout& layout, const ClusterOptions& options = {});
+  ~Cluster();
+
+  const Topology& topology() const { return nodes_[0]->topology(); }
+  Node& node(int process) { return *nodes_.at(process); }
+  Node& NodeOf(int device) { return node(topology().owner(device)); }
+  std::vector<int> devices() const;
+  std::vector<LinkStatus> LinksOf(int device);
+
+  // Runs `body` on a thread for each device. Returns the text of each one's error, or "".
+  std::vector<std::string> OnEach(const std::vector<int>& devices,
+                                  const std::function<void(Rank&)>& body);
+  // The same, inside one launch on those devices.
+  std::vector<std::string> Launch(const std::vector<int>& devices,
+                                  const std::function<void(Rank&)>& body);
+
+ private:
+  std::vector<std::unique_ptr<Node>> nodes_;
+};
+
+// Runs `body` as a launch of `program`, and passes on what it throws.
+void InLaunch(Rank& rank, const std::vector<int>& devices, uint64_t program,
+              const std::function<void()>& body);
+
+// The text of what `body` throws, or "".
+std::string ErrorOf(const std::function<void()>& body);
+
+// Fails the test for each error that isn't "".
+void CheckNoErrors(const std::vector<std::string>& errors);
+
+}  // namespace weft::test
+
+#define CHECK_MENTIONS(text, part)                                            \
+  do {                                                                        \
+    const std::string whole_text = (text), wanted_part = (part);              \
+    CHECK_MESSAGE(whole_text.find(wanted_part) != std::string::npos,          \
+                  weft::Cat("'", whole_text, "' lacks '", wanted_part, "'")); \
+  } while (false)

@@ -1,0 +1,149 @@
+#include "tests/reference.h"
+
+namespace weft::test {
+namespace {
+
+void Sum(Cluster& cluster, Rank& rank, const std::vector<int>& devices, size_t size = 8) {
+  Buffer out(size);
+  RunOne(rank,
+         MakeOperation(cluster.NodeOf(rank.device()), OpKind::kAllReduce, devices, rank.device()),
+         Noise(0, size), out);
+}
+
+TEST_SUITE_BEGIN("network");
+
+TEST_CASE("a launch that fails in the middle of a frame doesn't harm the next") {
+  for (const Layout& layout : {Hosts(2), Layout{{1, 1}}, Layout{{2}}}) {
+    Cluster cluster(layout);
+    CheckCollective(cluster, OpKind::kAllReduce, {0, 1}, 8);
+    for (const int failing : {0, 1}) {
+      // More than any link holds, so the other device is stuck in a frame when the news comes.
+      const uint64_t before = cluster.LinksOf(1 - failing).at(0).bytes_sent;
+      const auto errors = cluster.Launch({0, 1}, [&](Rank& rank) {
+        if (rank.device() != failing) return Sum(cluster, rank, {0, 1}, 16 << 20);
+        const Patience patience = GiveUpAfter(30s);
+        for (; cluster.LinksOf(1 - failing).at(0).bytes_sent == before; patience()) {
+          std::this_thread::sleep_for(5ms);
+        }
+        throw Error(Code::kInternal, "a callback raised");
+      });
+      CHECK_MENTIONS(errors[1 - failing], "all-reduce in test failed: the launch failed on ");
+      CHECK_MENTIONS(errors[1 - failing], cluster.topology().DescribeDevice(failing));
+      CHECK_MENTIONS(errors[1 - failing], "a callback raised");
+      CheckCollective(cluster, OpKind::kAllReduce, {0, 1}, 300'000);
+    }
+  }
+}
+
+TEST_CASE("launches that fail at different points leave no stale message") {
+  Cluster cluster({{1}, {1}, {2}});
+  const std::vector<int> all = cluster.devices();
+  for (int round = 0; round < 12; ++round) {
+    const auto errors = cluster.Launch(all, [&](Rank& rank) {
+      for (int step = 0; step < 3; ++step) {
+        if (rank.device() == round % 4 && step == round % 3) throw Error(Code::kInternal, "oops");
+        Sum(cluster, rank, all, round % 2 ? 8 : 100'000);
+      }
+    });
+    for (const std::string& error : errors) CHECK_MENTIONS(error, "oops");
+    if (round % 3 != 0) CheckCollective(cluster, OpKind::kAllToAll, all, 1000);
+  }
+}
+
+TEST_CASE("a mismatch is an error that shows both sides") {
+  const std::function<void(Operation&, size_t&, uint64_t&)> changes[] = {
+      [](Operation& op, size_t&, uint64_t&) { op.reducer = Reducer::kMax; },
+      [](Operation& op, size_t&, uint64_t&) { op.dtype = DType::kF32; },
+      [](Operation& op, size_t&, uint64_t&) { op.kind = OpKind::kAllToAll; },
+      [](Operation& op, size_t&, uint64_t&) { op.index = 1; },
+      [](Operation&, size_t& size, uint64_t&) { size = 16; },
+      [](Operation&, size_t&, uint64_t& program) { program = 2; }};
+  for (const auto& change : changes) {
+    Cluster cluster(Hosts(2));
+    for (const std::string& error : cluster.OnEach({0, 1}, [&](Rank& rank) {
+           const int self = rank.device();
+           Operation operation =
+               MakeOperation(cluster.node(self), OpKind::kAllReduce, {0, 1}, self);
+           operation.label = self == 0 ? "this" : "that";
+           size_t size = 8;
+           uint64_t program = 1;
+           if (self == 1) change(operation, size, program);
+           Buffer out(size);
+           InLaunch(rank, {0, 1}, program, [&] { RunOne(rank, operation, Noise(0, size), out); });
+         })) {
+      CHECK_MENTIONS(error, Cat(cluster.topology().DescribeProcess(0), " and ",
+                                cluster.topology().DescribeProcess(1), " disagree: this ("));
+      CHECK_MENTIONS(error, "against that (");
+    }
+  }
+}
+
+TEST_CASE("a process that leaves is named by those that wait for it") {
+  Cluster cluster(Hosts(4));
+  CheckCollective(cluster, OpKind::kAllReduce, cluster.devices(), 8);
+  cluster.node(2).Leave(false);
+  for (const std::string& error : cluster.OnEach({0, 1, 3}, [&](Rank& rank) {
+         InLaunch(rank, {0, 1, 2, 3}, 1, [&] { Sum(cluster, rank, {0, 1, 2, 3}); });
+       })) {
+    CHECK_MENTIONS(error, cluster.topology().DescribeProcess(2) + " finished its program");
+  }
+  CheckCollective(cluster, OpKind::kAllReduce, {0, 1, 3}, 8);
+}
+
+TEST_CASE("what a process sent before it left still arrives") {
+  Cluster cluster(Hosts(2));
+  Buffer out(10'000);
+  const auto permute = [&](Rank& rank) {
+    const Operation operation{.kind = OpKind::kPermute,
+                              .source = rank.device() == 1 ? 0 : -1,
+                              .target = rank.device() == 0 ? 1 : -1};
+    InLaunch(rank, {0, 1}, 1, [&] { RunOne(rank, operation, Noise(rank.device(), 10'000), out); });
+  };
+  CheckNoErrors(cluster.OnEach({0}, permute));
+  cluster.node(0).Leave(false);
+  CheckNoErrors(cluster.OnEach({1}, permute));
+  CHECK(Same(out, Noise(0, 10'000)));
+}
+
+TEST_SUITE_END();
+
+TEST_CASE("a timeout blames the device that never came, not a neighbour that waits for it") {
+  Cluster cluster(Hosts(4), {.timeout = 1s});
+  for (const std::string& error : cluster.OnEach({0, 1, 2}, [&](Rank& rank) {
+         InLaunch(rank, {0, 1, 2, 3}, 1, [&] { Sum(cluster, rank, {0, 1, 2, 3}); });
+       })) {
+    CHECK_MENTIONS(error, "The cause is " + cluster.topology().DescribeProcess(3));
+    CHECK_MENTIONS(error, "WEFT_TIMEOUT");
+  }
+}
+
+TEST_CASE("different programs are an error even when no frame shows it") {
+  Cluster cluster(Hosts(2));
+  for (const std::string& error : cluster.OnEach({0, 1}, [&](Rank& rank) {
+         Buffer out(8);
+         const Operation listen{.kind = OpKind::kPermute, .source = 1 - rank.device()};
+         InLaunch(rank, {0, 1}, rank.device(), [&] { RunOne(rank, listen, Noise(0, 8), out); });
+       })) {
+    CHECK_MENTIONS(error, "disagree");
+  }
+}
+
+TEST_CASE("an operation that makes no sense is an error") {
+  Cluster cluster(Hosts(1));
+  Buffer out(8);
+  Operation sum = MakeOperation(cluster.node(0), OpKind::kAllReduce, {0}, 0);
+  const auto error_for = [&](size_t size) {
+    return cluster.Launch({0}, [&](Rank& rank) { RunOne(rank, sum, Noise(0, size), out); })[0];
+  };
+  CHECK_MENTIONS(error_for(4), "wrong size");
+  sum.dtype = DType::kC128;
+  CHECK_MENTIONS(error_for(8), "does not divide evenly");
+  sum.reducer = Reducer::kXor;
+  CHECK_MENTIONS(error_for(8), "no kernel");
+  CHECK_MENTIONS(ErrorOf([&] { RunOne(cluster.node(0).rank(0), sum, out, out); }),
+                 "outside a launch");
+  CHECK_MENTIONS(ErrorOf([&] { Group({0, 0}, 0, cluster.node(0).fabric()); }), "twice");
+}
+
+}  // namespace
+}  // namespace weft::test

@@ -1,0 +1,110 @@
+#include "tests/links.h"
+
+namespace weft::test {
+namespace {
+
+void ForEachTransport(const std::function<void(End&, End&)>& body) {
+  for (const Transport transport : {Transport::kLocal, Transport::kShm, Network()}) {
+    INFO(std::string(Name(transport)));
+    auto [a, b] = MakeEnds(transport);
+    REQUIRE(a.link->transport() == transport);
+    body(a, b);
+  }
+}
+
+// Sends until the link takes no more, and returns what it took.
+Bytes Fill(End& end, size_t step) {
+  const Bytes data = Noise(0, 16 << 20);
+  size_t total = 0;
+  while (total + step <= data.size()) {
+    const size_t sent = end.link->Send({}, data.subspan(total, step));
+    if (sent == 0) break;
+    total += sent;
+  }
+  return data.first(total);
+}
+
+void CheckArrives(End& end, Bytes expected) {
+  Buffer got(expected.size());
+  end.Swap({}, got);
+  CHECK(Same(got, expected));
+}
+
+std::string NextReadError(End& end) {
+  std::byte more[1];
+  return ErrorOf([&] { end.Swap({}, more); });
+}
+
+TEST_SUITE_BEGIN("network");
+
+TEST_CASE("a link carries a stream each way, however it is cut up") {
+  ForEachTransport([](End& a, End& b) {
+    for (const auto& [size, step] :
+         {std::pair<size_t, size_t>{1, 1}, {700, 1}, {5000, 7}, {600'001, 4099}, {3'000'017, -1}}) {
+      Buffer at_a(size + 3), at_b(size);
+      auto other = std::async(std::launch::async, [&] { b.Swap(Noise(2, size + 3), at_b, step); });
+      a.Swap(Noise(1, size), at_a, step);
+      other.get();
+      CHECK(Same(at_b, Noise(1, size)));
+      CHECK(Same(at_a, Noise(2, size + 3)));
+    }
+  });
+}
+
+TEST_CASE("a new link has nothing to read and room to send") {
+  ForEachTransport([](End& a, End&) {
+    CHECK(a.link->Peek().empty());
+    a.link->Consume(0);
+    CHECK_EQ(a.link->Send({}, {}), 0);
+    CHECK_NOTHROW(a.Wait(true, false));
+  });
+}
+
+TEST_CASE("what a full link accepted arrives with no more calls by the sender") {
+  ForEachTransport([](End& a, End& b) {
+    for (const size_t step : {100'003, 1001}) {
+      const Bytes accepted = Fill(a, step);
+      CHECK_FALSE(accepted.empty());
+      CheckArrives(b, accepted);
+      a.Wait(true, false);
+    }
+  });
+}
+
+TEST_CASE("a sender sleeps until a late reader makes room") {
+  ForEachTransport([](End& a, End& b) {
+    const Bytes data = Noise(0, Fill(a, 65'536).size() + 300'000);
+    auto sender = std::async(std::launch::async, [&] { a.Swap(data.last(300'000), {}); });
+    std::this_thread::sleep_for(50ms);
+    CheckArrives(b, data);
+    sender.get();
+  });
+}
+
+TEST_CASE("the end of a stream comes after all its data, and leaves the other way open") {
+  ForEachTransport([](End& a, End& b) {
+    const Bytes accepted = Fill(a, 50'001);
+    a.link->CloseSend();
+    CheckArrives(b, accepted);
+    CHECK_EQ(NextReadError(b), "closed its connection");
+    b.Swap(Noise(3, 100), {});
+    CheckArrives(a, Noise(3, 100));
+  });
+}
+
+TEST_CASE("a peer that has gone is noticed in both directions, after its last data") {
+  for (const Transport transport : {Transport::kShm, Network()}) {
+    INFO(std::string(Name(transport)));
+    auto [a, b] = MakeEnds(transport);
+    const Bytes accepted = Fill(a, 50'001);
+    a.link.reset();
+    CheckArrives(b, accepted);
+    CHECK_EQ(NextReadError(b), "closed its connection");
+    CHECK_THROWS_AS(b.Swap(Noise(0, 16 << 20), {}), LinkError);
+  }
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace weft::test

@@ -1,0 +1,72 @@
+// Pairs of links, and blocking calls on them.
+#pragma once
+
+#include <future>
+
+#include "tests/reference.h"
+#include "transport/ring_link.h"
+#include "transport/tcp_link.h"
+
+namespace weft::test {
+
+struct End {
+  std::unique_ptr<Link> link;
+  std::shared_ptr<Waker> waker = std::make_shared<Waker>();
+
+  // Sleeps as a rank does, but for so long that a lost wake-up fails the test.
+  void Wait(bool to_send, bool to_receive) {
+    std::vector<pollfd> fds{{waker->fd(), POLLIN, 0}};
+    bool sleep = true;
+    if (to_receive) sleep &= link->BeginWait(false, fds);
+    if (to_send) sleep &= link->BeginWait(true, fds);
+    if (sleep && poll(fds.data(), fds.size(), 20'000) == 0) {
+      throw Error(Code::kDeadlineExceeded, "nothing woke the link's thread");
+    }
+    waker->Clear();
+    for (int i = 0; i < to_send + to_receive; ++i) link->EndWait();
+  }
+
+  // Sends `out` and fills `in` at the same time, in calls of at most `step` bytes.
+  void Swap(Bytes out, MutableBytes in, size_t step = SIZE_MAX) {
+    while (!out.empty() || !in.empty()) {
+      const Bytes piece = out.first(std::min(step, out.size()));
+      const size_t head = std::min<size_t>(piece.size() / 2, 61);
+      const size_t sent = piece.empty() ? 0 : link->Send(piece.first(head), piece.subspan(head));
+      const size_t got = in.empty() ? 0 : Take(in.first(std::min(step, in.size())));
+      out = out.subspan(sent);
+      in = in.subspan(got);
+      if (sent + got == 0) Wait(!out.empty(), !in.empty());
+    }
+  }
+
+  // Reads in each of the two ways in turn.
+  size_t Take(MutableBytes into) {
+    peek = !peek;
+    return peek ? link->Link::Read(into) : link->Read(into);
+  }
+
+  bool peek = false;
+};
+
+inline std::pair<End, End> MakeEnds(Transport transport) {
+  End a, b;
+  if (transport == Transport::kLocal) {
+    std::tie(a.link, b.link) = MakeLocalLinks(a.waker, b.waker);
+  } else if (transport == Transport::kShm) {
+    auto [first, second] = SocketPair();
+    a.link = OfferShmLink(std::move(first));
+    b.link = AcceptShmLink(std::move(second), GiveUpAfter(10s));
+  } else {
+    std::pair<Fd, Fd> sockets = ConnectedSockets();
+    const auto connect = [&](Fd& socket) {
+      return transport == Transport::kTcp ? MakeTcpLink(std::move(socket))
+                                          : OpenTestPort()->Connect(socket, GiveUpAfter(30s));
+    };
+    auto other = std::async(std::launch::async, [&] { return connect(sockets.second); });
+    a.link = connect(sockets.first);
+    b.link = other.get();
+  }
+  return {std::move(a), std::move(b)};
+}
+
+}  // namespace weft::test
