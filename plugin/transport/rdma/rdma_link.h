@@ -1,0 +1,11 @@
+#pragma once
+
+#include "transport/rdma/queue_pair.h"
+
+namespace weft::rdma {
+
+// A link over a connected queue pair. The socket carries nothing more: it stays open because the
+// peer's kernel closes it when the peer dies, which a queue pair would not show.
+std::unique_ptr<Link> MakeRdmaLink(std::unique_ptr<QueuePair> pair, Fd socket);
+
+}  // namespace weft::rdma
