@@ -15,14 +15,18 @@ add_executable(
   failure_test.cc
   link_test.cc
   process_test.cc
+  rdma_choice_test.cc
+  rdma_test.cc
   reduce_test.cc
   scale_test.cc
   switchboard_test.cc)
 target_link_libraries(weft_tests PRIVATE weft_core doctest::doctest)
-target_compile_definitions(weft_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS
-                                              $<$<BOOL:${WEFT_SANITIZE}>:WEFT_SANITIZED>)
+target_compile_definitions(weft_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+if(WEFT_SANITIZE MATCHES thread)
+  target_compile_definitions(weft_tests PRIVATE WEFT_THREAD_SANITIZER)
+endif()
 # The headers take longer to compile than the tests do.
-set_target_properties(weft_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 5)
+set_target_properties(weft_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
 set_source_files_properties(main.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_options(weft_tests PRIVATE -O0)
 set_source_files_properties(reference.cc PROPERTIES COMPILE_OPTIONS -O2)

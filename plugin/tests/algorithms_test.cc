@@ -1,6 +1,5 @@
 #include "collectives/algorithms.h"
 
-#include <cmath>
 #include <random>
 
 #include "tests/reference.h"
@@ -11,19 +10,14 @@ namespace {
 constexpr OpKind kKinds[] = {OpKind::kAllReduce, OpKind::kAllGather, OpKind::kReduceScatter,
                              OpKind::kAllToAll,  OpKind::kPermute,   OpKind::kBroadcast};
 
-#ifdef WEFT_SANITIZED
-constexpr size_t kMostBytes = 5 << 20;
-#else
-constexpr size_t kMostBytes = 24 << 20;
-#endif
-
 // Checks each size, and one element less and more.
 void CheckAround(Cluster& cluster, OpKind kind, const std::vector<int>& devices,
                  const std::vector<size_t>& sizes) {
   const size_t element = kind == OpKind::kAllReduce || kind == OpKind::kReduceScatter ? 4 : 1;
   for (const size_t middle : sizes) {
     for (const size_t size : {middle - element, middle, middle + element}) {
-      if (size > middle + element) continue;
+      if (size > middle + element) continue;  // Below zero.
+      if (kBytesAreSlow && middle > kSmall && size <= middle) continue;
       CheckCollective(cluster, kind, devices, size);
       if (kind == OpKind::kAllReduce) CheckCollective(cluster, kind, devices, size, true);
     }
@@ -33,9 +27,10 @@ void CheckAround(Cluster& cluster, OpKind kind, const std::vector<int>& devices,
 // Every collective at every size where something changes. The large sizes are tried in the groups
 // where they come to at most `most_bytes` over all devices; the small ones reach every algorithm.
 void CheckEverything(Cluster& cluster, const std::vector<int>& devices,
-                     size_t most_bytes = kMostBytes) {
+                     size_t most_bytes = 24 << 20) {
   const size_t count = devices.size();
-  if (Network() == Transport::kRdma) most_bytes = std::min<size_t>(most_bytes, 3 << 20);
+  if (Network() == Transport::kRdma) most_bytes = std::min<size_t>(most_bytes, 4 << 20);
+  if (kBytesAreSlow) most_bytes = 1 << 20;
   for (const OpKind kind : kKinds) {
     const bool has_shares =
         kind == OpKind::kAllGather || kind == OpKind::kReduceScatter || kind == OpKind::kAllToAll;
@@ -53,7 +48,7 @@ void CheckEverything(Cluster& cluster, const std::vector<int>& devices,
 }
 
 std::vector<int> GroupSizes() {
-  if (Network() == Transport::kRdma) return {2, 3, 4};
+  if (kBytesAreSlow || Network() == Transport::kRdma) return {2, 3, 4};
   return {1, 2, 3, 4, 5, 8, 11, 16};
 }
 
@@ -67,7 +62,7 @@ TEST_CASE("collectives between hosts") {
   }
 }
 
-TEST_CASE("a message of more than 8 MiB") {
+TEST_CASE("a message of more than 8 MiB" * doctest::skip(kBytesAreSlow)) {
   Cluster cluster(Hosts(2));
   CheckCollective(cluster, OpKind::kPermute, {0, 1}, (9 << 20) + 1);
   CheckCollective(cluster, OpKind::kAllReduce, {0, 1}, (9 << 20) + 4, true);
@@ -100,7 +95,8 @@ TEST_CASE("collectives on hosts with several devices") {
     CheckEverything(cluster, cluster.devices(), 2 << 20);
   }
   Cluster cluster({{1}, {2}});
-  CheckAround(cluster, OpKind::kAllReduce, cluster.devices(), {16 * kChunk});
+  constexpr size_t kTwoLevelSegment = 16 * kChunk;
+  CheckAround(cluster, OpKind::kAllReduce, cluster.devices(), {kTwoLevelSegment});
 }
 
 TEST_CASE("permuted groups and subgroups") {

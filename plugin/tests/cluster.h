@@ -15,6 +15,13 @@
 
 namespace weft::test {
 
+// ThreadSanitizer makes each byte about fifty times as slow, so the tests move fewer under it.
+#ifdef WEFT_THREAD_SANITIZER
+inline constexpr bool kBytesAreSlow = true;
+#else
+inline constexpr bool kBytesAreSlow = false;
+#endif
+
 // The transport between simulated hosts.
 Transport Network();
 std::string TestAddress();
@@ -82,6 +89,6 @@ void CheckNoErrors(const std::vector<std::string>& errors);
 #define CHECK_MENTIONS(text, part)                                            \
   do {                                                                        \
     const std::string whole_text = (text), wanted_part = (part);              \
-    CHECK_MESSAGE(whole_text.find(wanted_part) != std::string::npos,          \
+    CHECK_MESSAGE((whole_text.find(wanted_part) != std::string::npos),        \
                   weft::Cat("'", whole_text, "' lacks '", wanted_part, "'")); \
   } while (false)

@@ -18,7 +18,8 @@ Bytes Fill(End& end, size_t step) {
   size_t total = 0;
   while (total + step <= data.size()) {
     const size_t sent = end.link->Send({}, data.subspan(total, step));
-    if (sent == 0) break;
+    if (sent == 0 && total > 0) break;
+    if (sent == 0) end.Wait(true, false);
     total += sent;
   }
   return data.first(total);
@@ -63,10 +64,7 @@ TEST_CASE("a new link has nothing to read and room to send") {
 TEST_CASE("what a full link accepted arrives with no more calls by the sender") {
   ForEachTransport([](End& a, End& b) {
     for (const size_t step : {100'003, 1001}) {
-      const Bytes accepted = Fill(a, step);
-      CHECK_FALSE(accepted.empty());
-      CheckArrives(b, accepted);
-      a.Wait(true, false);
+      CheckArrives(b, Fill(a, step));
     }
   });
 }

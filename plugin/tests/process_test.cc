@@ -11,6 +11,9 @@
 namespace weft::test {
 namespace {
 
+// More than a ring holds.
+constexpr size_t kLarge = kBytesAreSlow ? 400'000 : 2 << 20;
+
 class ForkedJob {
  public:
   // The child runs `rounds` all-reduces of `size` bytes, leaves, and exits with no clean-up.
@@ -86,7 +89,7 @@ TEST_SUITE_BEGIN("network");
 
 TEST_CASE("a killed peer is named") {
   for (const Transport transport : {Transport::kShm, Network()}) {
-    for (const size_t size : {8, 2 << 20}) {
+    for (const size_t size : {size_t{8}, kLarge}) {
       ForkedJob job(transport, size, INT_MAX);
       job.Step();
       CHECK_EQ(ParseLinks(job.node().Status()).at(0).transport, Name(transport));
@@ -101,7 +104,7 @@ TEST_CASE("a killed peer is named") {
 
 TEST_CASE("a peer that is frozen for a while, and then exits at once, does no harm") {
   for (const Transport transport : {Transport::kShm, Network()}) {
-    ForkedJob job(transport, 2 << 20, 3);
+    ForkedJob job(transport, kLarge, 3);
     job.Step();
     job.Signal(SIGSTOP);
     auto rest = std::async(std::launch::async, [&] { job.Step(), job.Step(); });

@@ -1,7 +1,6 @@
 #include "tests/reference.h"
 
 #include <cstring>
-#include <random>
 
 namespace weft::test {
 namespace {

@@ -22,13 +22,14 @@ TEST_CASE("an all-reduce on 64 hosts opens a logarithmic number of connections")
   Cluster cluster(Hosts(64));
   CheckCollective(cluster, OpKind::kAllReduce, cluster.devices(), 8);
   for (const int device : cluster.devices()) CHECK_EQ(cluster.LinksOf(device).size(), 6);
+  if (kBytesAreSlow) return;
   CheckCollective(cluster, OpKind::kAllReduce, cluster.devices(), 16 * kSmall + 4);
   for (const int device : cluster.devices()) CHECK_LE(cluster.LinksOf(device).size(), 6 + 2);
 }
 
 TEST_CASE("every collective is right on 64 devices") {
   Cluster cluster(Hosts(8, {4, 4}));
-  CheckCollective(cluster, OpKind::kAllReduce, cluster.devices(), kChunk);
+  CheckCollective(cluster, OpKind::kAllReduce, cluster.devices(), 3 * kSmall);
   CHECK_LE(Outbound(cluster).first, 3 + 2);
   for (const OpKind kind : {OpKind::kAllGather, OpKind::kReduceScatter, OpKind::kAllToAll,
                             OpKind::kPermute, OpKind::kBroadcast}) {
@@ -37,7 +38,7 @@ TEST_CASE("every collective is right on 64 devices") {
 }
 
 TEST_CASE("the bytes between hosts don't grow with the devices per host") {
-  constexpr size_t kSize = 3 * kChunk;
+  constexpr size_t kSize = 6 * kSmall;
   for (const std::vector<int>& processes : {std::vector{1}, {2}, {1, 1}, {3, 2}}) {
     Cluster cluster(Hosts(3, processes));
     CheckCollective(cluster, OpKind::kAllReduce, cluster.devices(), kSize);

@@ -1,0 +1,120 @@
+// Faults that only RDMA has. These run in the virtual machine of tests/rdma, and know its adapters.
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <iostream>
+
+#include "base/log.h"
+#include "tests/links.h"
+
+namespace weft::test {
+namespace {
+
+// Process 1 is on an adapter that can't reach the others'.
+std::shared_ptr<RdmaPort> OneAstray(int process) {
+  return OpenRdmaPort(process == 1 ? "rxe3" : "", TestAddress());
+}
+
+std::vector<std::string> TrySum(Cluster& cluster) {
+  return cluster.Launch({0, 1}, [&](Rank& rank) {
+    const int self = rank.device();
+    Buffer data(8);
+    RunOne(rank, MakeOperation(cluster.node(self), OpKind::kAllReduce, {0, 1}, self), data, data);
+  });
+}
+
+class LockedLimit {
+ public:
+  explicit LockedLimit(rlim_t bytes) {
+    getrlimit(RLIMIT_MEMLOCK, &before_);
+    const rlimit lower{bytes, before_.rlim_max};
+    REQUIRE_EQ(setrlimit(RLIMIT_MEMLOCK, &lower), 0);
+  }
+  ~LockedLimit() { setrlimit(RLIMIT_MEMLOCK, &before_); }
+
+ private:
+  rlimit before_;
+};
+
+TEST_SUITE_BEGIN("rdma" * doctest::skip(Network() != Transport::kRdma));
+
+TEST_CASE("adapters that are down or have no address are skipped") {
+  SetLogLevel(LogLevel::kInfo);
+  CHECK(OpenTestPort()->name().starts_with("rxe2:1:"));
+  SetLogLevel(LogLevel::kWarning);
+  std::cout << "ports: " << DescribeRdmaPorts() << std::endl;
+  CHECK_MENTIONS(ErrorOf([] { OpenRdmaPort("rxe0", TestAddress()); }), "rxe0:1 is down");
+}
+
+TEST_CASE("hosts that lack RDMA are reached over TCP") {
+  Cluster cluster(Hosts(3), {.rdma = [](int i) { return i == 1 ? nullptr : OpenTestPort(); }});
+  CheckCollective(cluster, OpKind::kAllToAll, cluster.devices(), 100'000);
+  CHECK_EQ(cluster.LinksOf(0).at(0).transport, "tcp");
+  CHECK_EQ(cluster.LinksOf(0).at(1).transport, "rdma");
+  CHECK_EQ(cluster.LinksOf(2).at(1).transport, "tcp");
+}
+
+TEST_CASE("a failed probe falls back to TCP") {
+  Cluster cluster({{1}, {2}}, {.rdma = OneAstray});
+  CheckCollective(cluster, OpKind::kAllToAll, cluster.devices(), 100'000);
+  for (const LinkStatus& link : cluster.LinksOf(0)) CHECK_EQ(link.transport, "tcp");
+}
+
+TEST_CASE("a failed probe is an error when RDMA is required") {
+  Cluster cluster(Hosts(2), {.forced = Transport::kRdma, .rdma = OneAstray});
+  const std::vector<std::string> errors = TrySum(cluster);
+  for (const int self : {0, 1}) {
+    CHECK_MENTIONS(errors[self], cluster.topology().DescribeProcess(1 - self));
+    CHECK_MENTIONS(errors[self], "does not work: a probe from");
+  }
+}
+
+TEST_CASE("a write that is never acknowledged is an error") {
+  std::pair<Fd, Fd> sockets = ConnectedSockets();
+  const Fd kept_open(dup(sockets.second.get()), "a socket");
+  const auto connect = [](Fd& socket) { return OpenTestPort()->Connect(socket, GiveUpAfter(30s)); };
+  auto other = std::async(std::launch::async, [&] { return connect(sockets.second); });
+  const std::unique_ptr<Link> link = connect(sockets.first);
+  other.get();  // Its queue pair goes, but its socket doesn't say so.
+  const Patience patience = GiveUpAfter(60s);
+  CHECK_MENTIONS(ErrorOf([&] {
+                   for (;; patience()) {
+                     link->Send({}, Noise(0, 1000));
+                     std::this_thread::sleep_for(20ms);
+                   }
+                 }),
+                 "has not answered over RDMA");
+}
+
+TEST_CASE("links give back their locked memory") {
+  REQUIRE_NE(geteuid(), 0);
+  const LockedLimit limit(32 << 10);
+  for (int round = 0; round < 5; ++round) {
+    Cluster cluster(Hosts(2), {.forced = Transport::kRdma});
+    CheckCollective(cluster, OpKind::kAllReduce, {0, 1}, 100'000);
+  }
+}
+
+TEST_CASE("too little locked memory is explained") {
+  REQUIRE_NE(geteuid(), 0);
+  for (const rlim_t bytes : {0, 8192}) {
+    const LockedLimit limit(bytes);
+    const std::string error = ErrorOf(OpenTestPort);
+    CHECK_MENTIONS(error, "needs 16384 bytes");
+    CHECK_MENTIONS(error, Cat("is ", bytes, " bytes. Raise it with `ulimit -l unlimited`"));
+    CHECK_MENTIONS(error, "--ulimit memlock=-1");
+  }
+  const LockedLimit one_end_only(16 << 10);
+  {
+    Cluster cluster(Hosts(2));
+    CheckCollective(cluster, OpKind::kAllReduce, {0, 1}, 100'000);
+    CHECK_EQ(cluster.LinksOf(0).at(0).transport, "tcp");
+  }
+  Cluster cluster(Hosts(2), {.forced = Transport::kRdma});
+  for (const std::string& error : TrySum(cluster)) CHECK_MENTIONS(error, "ulimit -l");
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace weft::test

@@ -1,0 +1,91 @@
+"""The RDMA transport on real verbs. One virtual machine serves all these tests."""
+
+import json
+import re
+
+import pytest
+from core import build_core_tests
+from softroce import ADDRESS, Machine, why_unavailable
+
+pytestmark = pytest.mark.rdma
+
+NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+
+
+@pytest.fixture(scope="module")
+def machine(tmp_path_factory):
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    with Machine(tmp_path_factory.mktemp("softroce")) as booted:
+        yield booted
+
+
+@pytest.fixture(scope="module")
+def core(machine):
+    """Runs C++ tests over RDMA, and returns their output. With a `limit`, not as root."""
+    program = machine.install(build_core_tests())
+
+    def run(selection, limit=None):
+        prefix = ["prlimit", f"--memlock={limit or 'unlimited'}", *(NOBODY if limit else [])]
+        settings = {"WEFT_TEST_TRANSPORT": "rdma", "WEFT_TEST_ADDRESS": ADDRESS}
+        result = machine.run([*prefix, program, "--duration", selection], settings)
+        print(result.stdout)
+        assert result.returncode == 0
+        assert re.search(r"test cases: +[1-9]", result.stdout), f"no test matches {selection}"
+        return result.stdout
+
+    return run
+
+
+def test_the_same_tests_as_for_tcp(core):
+    output = core("--test-suite=network")
+    for name in ("collectives between hosts", "a message of more than 8 MiB", "a killed peer"):
+        assert f"s: {name}" in output
+    assert "using TCP" not in output
+
+
+def test_first_adapter_down(core):
+    output = core("--test-case=adapters that are down*")
+    ports = {port["device"]: port for port in json.loads(re.search("ports: (.*)", output)[1])}
+    assert [port["state"] for port in ports.values()] == ["down", "active", "active", "active"]
+    assert (ports["rxe2"]["link_layer"], ports["rxe2"]["mtu"]) == ("Ethernet", 4096)
+    gids = {entry["gid"]: entry for entry in ports["rxe2"]["gids"]}
+    own = gids[f"::ffff:{ADDRESS}"]
+    assert own["type"] == "RoCE v2"
+    assert own["index"] >= len(gids), "the table should have a hole"
+    assert f"RDMA uses rxe2:1:{own['index']} " in output
+    assert "Skipped: rxe0:1 is down; rxe1:1 has no routable RoCE v2 GID" in output
+
+
+def test_only_some_hosts_have_rdma(core):
+    assert "weft: " not in core("--test-case=hosts that lack RDMA*")
+
+
+def test_a_failed_probe_is_explained_once_by_each_process(core):
+    output = core("--test-case=a failed probe falls back*")
+    assert sorted(re.findall(r"using TCP, since RDMA to process (\d)", output)) == ["0", "1"]
+
+
+def test_a_failed_probe_is_an_error_when_rdma_is_required(core):
+    assert "using TCP" not in core("--test-case=a failed probe is an error*")
+
+
+def test_a_failed_completion(core):
+    core("--test-case=a write that is never acknowledged*")
+
+
+@pytest.mark.parametrize(
+    ("limit", "cases"),
+    [
+        (8 << 20, "collectives between hosts,a message of more than 8 MiB"),
+        (64 << 10, "a link carries*,the end of a stream*,links give back*"),
+    ],
+    ids=["8 MiB", "64 KiB"],
+)
+def test_a_low_limit_on_locked_memory(core, limit, cases):
+    assert "using TCP" not in core(f"--test-case={cases}", limit)
+
+
+def test_too_little_locked_memory(core):
+    output = core("--test-case=too little locked memory*", 64 << 10)
+    assert re.search("using TCP, since .* The limit on locked memory is 16384 bytes", output)
