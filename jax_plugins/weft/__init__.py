@@ -1,5 +1,29 @@
-"""weft: a PJRT plugin that makes any device multi-host in JAX."""
+"""weft: a PJRT plugin that makes any device multi-host in JAX.
+
+Importing this package loads neither JAX nor the native library.
+"""
+
+from typing import Any
+
+from jax_plugins.weft.drivers.communicator import Communicator, Group
+from jax_plugins.weft.errors import WeftError
+
+__version__ = "0.1.0"
+__all__ = ["Communicator", "Group", "WeftError", "initialize", "status"]
 
 
 def initialize() -> None:
-    """Called by JAX when it discovers plugins."""
+    """Registers the `weft` platform. JAX calls this when it discovers plugins."""
+    from jax_plugins.weft import registration
+
+    registration.register()
+
+
+def status() -> dict[str, Any]:
+    """This process's links, with their transports and bytes, and its latest collectives."""
+    import jax
+
+    from jax_plugins.weft import lifecycle
+
+    jax.devices("weft")
+    return lifecycle.backends[-1].status()

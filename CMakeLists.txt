@@ -1,0 +1,84 @@
+# Builds the Python package's generated parts. `pip install .` runs this through scikit-build-core.
+cmake_minimum_required(VERSION 3.21)
+project(weft LANGUAGES CXX)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+
+# Sets `variable` to the folder of an installed Python package, without importing it.
+function(find_python_package variable package)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+            "import importlib.util as u; print(u.find_spec('${package}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} ${folder} PARENT_SCOPE)
+endfunction()
+
+find_python_package(NANOBIND_DIR nanobind)
+find_python_package(JAXLIB_DIR jaxlib)
+find_python_package(PJRT_DIR xla_plugins.xla_cpu_pjrt)
+find_package(nanobind CONFIG REQUIRED PATHS ${NANOBIND_DIR}/cmake NO_DEFAULT_PATH)
+
+add_subdirectory(plugin)
+
+nanobind_add_module(
+  _native NB_STATIC NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS NB_DOMAIN weft
+  plugin/collectives/ffi.cc
+  plugin/pjrt/api.cc
+  plugin/pjrt/buffer.cc
+  plugin/pjrt/client.cc
+  plugin/pjrt/device.cc
+  plugin/pjrt/error.cc
+  plugin/pjrt/event.cc
+  plugin/pjrt/executable.cc
+  plugin/pjrt/layouts.cc
+  plugin/pjrt/loaded_executable.cc
+  plugin/pjrt/memory.cc
+  plugin/pjrt/named_values.cc
+  plugin/pjrt/profiler.cc
+  plugin/pjrt/topology.cc
+  plugin/pjrt/transfers.cc
+  plugin/pjrt/xspace.cc
+  plugin/python/bind_collectives.cc
+  plugin/python/bind_node.cc
+  plugin/python/bind_vendor.cc
+  plugin/python/gil.cc
+  plugin/python/module.cc
+  plugin/python/python_driver.cc
+  plugin/runtime/client.cc
+  plugin/runtime/copies.cc
+  plugin/runtime/event.cc
+  plugin/runtime/launch.cc
+  plugin/runtime/queue.cc
+  plugin/runtime/shape.cc)
+target_link_libraries(_native PRIVATE weft_core)
+target_include_directories(_native SYSTEM PRIVATE ${JAXLIB_DIR}/include ${PJRT_DIR}/include)
+target_link_options(_native PRIVATE
+                    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/plugin/python/exports.map)
+# Headers take most of the compile time, so files are compiled together. These three declare
+# foreign ABIs under short names, and stay apart.
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
+set_source_files_properties(plugin/pjrt/layouts.cc plugin/pjrt/profiler.cc plugin/pjrt/transfers.cc
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+install(TARGETS _native LIBRARY DESTINATION jax_plugins/weft)
+
+# Generates the Python stubs of `root`/`proto` and installs them beside it. Any further arguments
+# are the suffixes of other stubs to install.
+function(add_proto root proto)
+  set(out ${CMAKE_CURRENT_BINARY_DIR}/generated)
+  string(REGEX REPLACE "\\.proto$" "" stem ${proto})
+  set(stubs _pb2.py _pb2.pyi ${ARGN})
+  list(TRANSFORM stubs PREPEND ${out}/${stem})
+  add_custom_command(
+    OUTPUT ${stubs}
+    COMMAND ${Python_EXECUTABLE} -m grpc_tools.protoc -I${root} --python_out=${out} --pyi_out=${out}
+            --grpc_python_out=${out} ${root}/${proto}
+    DEPENDS ${root}/${proto})
+  cmake_path(GET stem FILENAME name)
+  cmake_path(GET stem PARENT_PATH package)
+  add_custom_target(${name}_stubs ALL DEPENDS ${stubs})
+  install(FILES ${stubs} DESTINATION ${package})
+endfunction()
+
+add_proto(${CMAKE_CURRENT_SOURCE_DIR}/coordinator weft_coordinator/coordinator.proto _pb2_grpc.py)
+add_proto(${CMAKE_CURRENT_SOURCE_DIR} jax_plugins/weft/compat/xla.proto)
+add_proto(${CMAKE_CURRENT_SOURCE_DIR} jax_plugins/weft/compiler/artifact.proto)

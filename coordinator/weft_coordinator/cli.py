@@ -1,0 +1,35 @@
+"""The `weft-coordinator` command."""
+
+import os
+import signal
+import threading
+
+import click
+
+from weft_coordinator.client import CoordinatorError
+from weft_coordinator.server import Server
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+@click.option("--host", default="::", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port", default=7171, type=click.IntRange(0, 65535), show_default=True, help="0 picks one."
+)
+def main(host: str, port: int) -> None:
+    """Runs a coordinator for weft jobs that set WEFT_COORDINATOR to its address.
+
+    With WEFT_TOKEN set, it serves only jobs that have the same secret. Without, it serves any job,
+    and keeps each apart by the secret that its process 0 made.
+    """
+    token = os.environ.get("WEFT_TOKEN", "").strip() or None
+    stopping = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stopping.set())
+    host = host.strip("[]")
+    try:
+        server = Server(f"[{host}]:{port}" if ":" in host else f"{host}:{port}", token=token)
+    except CoordinatorError as error:
+        raise click.ClickException(str(error)) from None
+    click.echo(f"weft-coordinator: listening on {server.address}")
+    stopping.wait()
+    server.stop()

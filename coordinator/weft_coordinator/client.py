@@ -1,0 +1,92 @@
+"""Calls to a coordinator."""
+
+import time
+from collections.abc import Callable
+from typing import Self
+
+import grpc
+
+from weft_coordinator import coordinator_pb2 as pb
+from weft_coordinator import coordinator_pb2_grpc as rpc
+from weft_coordinator.job import MAX_TOPOLOGY_BYTES
+from weft_coordinator.secret import credential
+
+# How long a coordinator may take to come up, or a firewall may stay silent.
+CONNECT_SECONDS = 30.0
+_REPORT_SECONDS = 30.0
+_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", MAX_TOPOLOGY_BYTES),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+
+class CoordinatorError(RuntimeError):
+    """The coordinator could not be reached or started, or it refused."""
+
+
+class Client:
+    """A connection to the coordinator at `address`. Use it as a context manager."""
+
+    def __init__(self, address: str, token: str) -> None:
+        self._address = address
+        self._metadata = (("authorization", credential(token)),)
+        self._channel = grpc.insecure_channel(address, options=_OPTIONS)
+        self._stub = rpc.CoordinatorStub(self._channel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._channel.close()
+
+    def join(
+        self, request: pb.JoinRequest, report: Callable[[str], None] | None = None
+    ) -> pb.Topology:
+        """Waits for the other processes. `report` hears every 30 s who is still missing."""
+        self._connect(request.job, min(request.timeout_seconds, CONNECT_SECONDS))
+        # The coordinator keeps the time, since it knows who is missing.
+        deadline = request.timeout_seconds + 5
+        call = self._stub.Join.future(request, timeout=deadline, metadata=self._metadata)
+        start = time.monotonic()
+        while True:
+            try:
+                return call.result(timeout=_REPORT_SECONDS)
+            except grpc.RpcError as error:
+                raise self._explain(error) from None
+            except grpc.FutureTimeoutError:
+                try:
+                    self.describe(request.job)
+                except CoordinatorError as progress:
+                    if report is not None:
+                        report(f"after {time.monotonic() - start:.0f} s, {progress}")
+
+    def describe(self, job: str = "", timeout: float = 5.0) -> pb.Topology:
+        """The topology of `job`, or of the latest one with this secret."""
+        try:
+            request = pb.DescribeRequest(job=job)
+            return self._stub.Describe(request, timeout=timeout, metadata=self._metadata)
+        except grpc.RpcError as error:
+            raise self._explain(error) from None
+
+    def _connect(self, job: str, timeout: float) -> None:
+        """Waits until the coordinator answers, whatever it says."""
+        try:
+            # No job has this name, so the reply is short.
+            request = pb.DescribeRequest(job=f"not {job}")
+            self._stub.Describe(
+                request, timeout=timeout, metadata=self._metadata, wait_for_ready=True
+            )
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise self._explain(error) from None
+
+    def _explain(self, error: grpc.RpcError) -> CoordinatorError:
+        if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+            return CoordinatorError(
+                f"the coordinator at {self._address} does not answer. Check that it is running "
+                "and that no firewall blocks its port (WEFT_PORTS chooses the ports)."
+            )
+        return CoordinatorError(f"the coordinator at {self._address} says: {error.details()}")

@@ -1,0 +1,73 @@
+"""A running coordinator: the service, with gRPC's standard health check."""
+
+import threading
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from weft_coordinator.client import CoordinatorError
+from weft_coordinator.job import MAX_PROCESSES, MAX_REQUEST_BYTES
+from weft_coordinator.service import SERVICE_NAME, Service
+
+_OPTIONS = [
+    # gRPC would otherwise share a port with another coordinator, and split a job between them.
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    # Every process may call at the same moment.
+    ("grpc.server.max_pending_requests", 2 * MAX_PROCESSES),
+    ("grpc.server.max_pending_requests_hard_limit", 2 * MAX_PROCESSES),
+]
+
+
+class _ThreadPerCall(futures.ThreadPoolExecutor):
+    """Every Join waits for the last, and no waiting call may keep the process from exiting."""
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> futures.Future[Any]:
+        future: futures.Future[Any] = futures.Future()
+
+        def run() -> None:
+            try:
+                future.set_result(fn(*args, **kwargs))
+            except Exception as error:
+                future.set_exception(error)
+
+        try:
+            threading.Thread(target=run, name="weft-coordinator", daemon=True).start()
+        except RuntimeError as error:
+            future.set_exception(error)
+        return future
+
+
+class Server:
+    """Serves on `address` ("host:port"; port 0 is any free one) until it is stopped.
+
+    Given a `token`, it serves only callers that hold it; given a `job`, only that job.
+    """
+
+    def __init__(self, address: str, *, token: str | None = None, job: str | None = None) -> None:
+        self._server = grpc.server(
+            _ThreadPerCall(),
+            handlers=[Service(token, job).handler()],
+            options=_OPTIONS,
+            maximum_concurrent_rpcs=2 * MAX_PROCESSES,
+        )
+        self._health = health.HealthServicer()
+        self._health.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        try:
+            self.port: int = self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise CoordinatorError(
+                f"the coordinator cannot listen on {address}. "
+                "Check that the address is this host's and that the port is free."
+            ) from None
+        self.address = f"{address.rpartition(':')[0]}:{self.port}"
+        self._server.start()
+
+    def stop(self, grace: float = 1.0) -> None:
+        """Gives calls in progress `grace` seconds to finish."""
+        self._health.enter_graceful_shutdown()
+        self._server.stop(grace).wait(grace + 1)

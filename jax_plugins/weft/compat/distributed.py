@@ -1,0 +1,32 @@
+"""JAX's own distributed service."""
+
+import ctypes
+from collections.abc import Callable
+
+from jax._src import dispatch, distributed
+
+
+def coordinator_address() -> str | None:
+    return distributed.global_state.coordinator_address
+
+
+def intercept_shutdown(replacement: Callable[[Callable[[], None]], None]) -> None:
+    """Calls `replacement(original)` for jax.distributed.shutdown(), which JAX also calls at exit."""
+    original = distributed.global_state.shutdown
+    distributed.global_state.shutdown = lambda: replacement(original)  # type: ignore[method-assign]
+
+
+def skip_shutdown_barrier() -> None:
+    """Leaves JAX's client and service running until the process ends.
+
+    Shutting them down, or destroying them, waits for every other process, and aborts after 300 s.
+    """
+    state = distributed.global_state
+    for name in ("preemption_sync_manager", "client", "service"):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(getattr(state, name)))
+        setattr(state, name, None)
+
+
+def forget_pending_effects() -> None:
+    """Keeps JAX from raising a failed launch's error once more at exit."""
+    dispatch.runtime_tokens.clear()

@@ -1,0 +1,133 @@
+"""Turns on, for the name "weft", what JAX does only for platforms that it knows by name."""
+
+import collections
+import dataclasses
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax._src import array, buffer_callback, callback, compilation_cache, dlpack, xla_bridge
+from jax._src.export import _export
+from jax._src.interpreters import mlir
+from jax._src.lax import parallel
+from jax._src.lax.control_flow import conditionals
+
+from jax_plugins.weft.compat import callbacks
+
+
+@functools.cache
+def enable(like: str | None) -> None:
+    """`like` is the platform whose lowering rules suit the driver. None leaves the generic ones."""
+    tables = mlir._platform_specific_lowerings
+    if like is not None:
+        tables["weft"] = collections.ChainMap(tables["weft"], tables[like])  # type: ignore[assignment]
+        _choose_branches_like(like)
+        _export_like(like)
+    tables["weft"][parallel.pbroadcast_p] = tables["cuda"][parallel.pbroadcast_p]
+    mlir._platforms_with_donation.append("weft")
+    _enable_callbacks()
+    _enable_compile_cache()
+    if like == "cpu":
+        _enable_dlpack()
+        _wrap_rule(
+            buffer_callback.buffer_callback_p,
+            lambda rule, ctx, *args, **params: rule(_on_cpu(ctx), *args, **params),
+        )
+
+
+def _wrap_rule(primitive: Any, wrapper: Callable[..., Any]) -> None:
+    """Lowers `primitive` for weft with `wrapper(generic_rule, ctx, *args, **params)`."""
+    entry = mlir._lowerings[primitive]
+    rule = functools.partial(wrapper, entry.rule)
+    mlir._platform_specific_lowerings["weft"][primitive] = dataclasses.replace(entry, rule=rule)
+
+
+def _on_cpu(ctx: Any) -> Any:
+    cpu = xla_bridge.get_backend("cpu")
+    return ctx.replace(module_context=ctx.module_context.replace(platforms=("cpu",), backend=cpu))
+
+
+def _enable_callbacks() -> None:
+    original = callback.emit_python_callback
+
+    @functools.wraps(original)
+    def emit(ctx: Any, *args: Any, **kwargs: Any) -> Any:
+        is_weft = tuple(ctx.module_context.platforms) == ("weft",)
+        return original(_on_cpu(ctx) if is_weft else ctx, *args, **kwargs)
+
+    callback.emit_python_callback = emit
+    mlir_api = jax.interpreters.mlir
+    if vars(mlir_api).get("emit_python_callback") is original:
+        vars(mlir_api)["emit_python_callback"] = emit
+    callbacks.install()
+
+
+def _choose_branches_like(like: str) -> None:
+    """Has lax.platform_dependent take the branch for `like`, unless there is one for weft."""
+
+    def lower(key: str, rule: Any, ctx: Any, *args: Any, **params: Any) -> Any:
+        branches = params.get(key)
+        if branches and not any("weft" in (names or ()) for names in branches):
+            params[key] = tuple(
+                (*names, "weft") if like in (names or ()) else names for names in branches
+            )
+        return rule(ctx, *args, **params)
+
+    _wrap_rule(conditionals.platform_index_p, functools.partial(lower, "platforms"))
+    _wrap_rule(conditionals.cond_p, functools.partial(lower, "branches_platforms"))
+
+
+def _export_like(like: str) -> None:
+    """Exports for `like` by default, as JAX did before weft was installed, and calls such exports."""
+    original = _export.default_export_platform
+
+    @functools.wraps(original)
+    def default_platform() -> str:
+        return like if (platform := original()) == "weft" else platform
+
+    def lower(rule: Any, ctx: Any, *args: Any, exported: Any) -> Any:
+        if "weft" not in exported.platforms:
+            platforms = tuple("weft" if name == like else name for name in exported.platforms)
+            _export._ensure_backends_initialized(exported.platforms)
+            exported = dataclasses.replace(exported, platforms=platforms)
+        else:
+            _export._ensure_backends_initialized((like,))
+        return rule(ctx, *args, exported=exported)
+
+    _export.default_export_platform = jax.export.default_export_platform = default_platform
+    _wrap_rule(_export.call_exported_p, lower)
+
+
+def _enable_compile_cache() -> None:
+    original = compilation_cache.is_cache_used
+    stand_in = types.SimpleNamespace(platform="cpu")
+    compilation_cache.is_cache_used = lambda backend: original(  # type: ignore[assignment]
+        stand_in if backend.platform == "weft" else backend  # type: ignore[arg-type]
+    )
+
+
+def _enable_dlpack() -> None:
+    """jaxlib exports only from platforms that it knows, so go by way of a view on `cpu`."""
+    cls = array.ArrayImpl
+    export, describe = cls.__dlpack__, cls.__dlpack_device__
+
+    def is_ours(value: Any) -> bool:
+        devices = value.sharding.device_set
+        return len(devices) == 1 and next(iter(devices)).platform == "weft"
+
+    def export_view(self: Any, **options: Any) -> Any:
+        if not is_ours(self):
+            return export(self, **options)
+        from jax_plugins.weft.compat import clients
+
+        cpu = xla_bridge.local_devices(backend="cpu")[0]
+        with jax.transfer_guard("allow"):
+            view = clients.put(clients.to_host(self), cpu, in_place=True)
+        return export(view, **options)
+
+    def describe_view(self: Any) -> Any:
+        return (dlpack.DLDeviceType.kDLCPU, 0) if is_ours(self) else describe(self)
+
+    cls.__dlpack__, cls.__dlpack_device__ = export_view, describe_view  # type: ignore[method-assign]

@@ -1,0 +1,127 @@
+"""The in-program way: collectives stay in the program, as calls into the native library.
+
+`main` gets two more arguments. The chain tells a call which device it runs on, and passes through
+every call, loop and branch, or XLA would run independent calls in a different order on each device.
+The ids are the device's partition and replica. So one executable serves every device.
+"""
+
+from jax_plugins.weft.compat.mlir import ir, stablehlo
+from jax_plugins.weft.compiler import ir as tools
+from jax_plugins.weft.compiler.artifact_pb2 import Collective
+from jax_plugins.weft.compiler.ir import Block, Op, Value
+from jax_plugins.weft.compiler.schedule import contains, is_collective
+from jax_plugins.weft.errors import Unsupported
+
+
+def attach(main: Op, collectives: list[Collective]) -> None:
+    pair = tools.tensor([2], "u32")
+    chain, ids = tools.extend_signature(main, [pair, pair])
+    for op in tools.walk(main):
+        if op.name in tools.IDS:
+            position = tools.IDS.index(op.name)
+            with ir.InsertionPoint(op):
+                tools.replace(op, [tools.reshape(tools.rows(ids, position, position + 1), [])])
+    for op in tools.walk(main):
+        if op.name == "stablehlo.while" and any(
+            contains(each, is_collective) for each in tools.operations(tools.body(op))
+        ):
+            with op.location:
+                _hoist_condition(op)
+    _thread(tools.body(main), chain, collectives)
+
+
+def _thread(block: Block, chain: Value, collectives: list[Collective]) -> Value:
+    """Passes the chain through a block, and returns its end."""
+    for op in tools.operations(block):
+        if not contains(op, is_collective):
+            if len(op.regions) and any(map(is_collective, tools.walk(op))):
+                raise Unsupported(f"a collective inside {op.name} is not supported")
+            continue
+        with ir.InsertionPoint(op), op.location:
+            if is_collective(op):
+                chain = _chain_call(op, chain, collectives[tools.config_index(op)])
+            else:
+                chain = _chain_control_flow(op, chain, collectives)
+    return chain
+
+
+def _can_overwrite(value: Value) -> bool:
+    """XLA would copy anything else first, which costs more than writing to a new buffer."""
+    owner = value.owner
+    if isinstance(owner, ir.Block):
+        is_temporary = owner.owner.operation.name == "stablehlo.while"
+    else:
+        is_temporary = owner.operation.name != "stablehlo.constant"
+    return is_temporary and len(list(value.uses)) == 1
+
+
+def _chain_call(op: Op, chain: Value, spec: Collective) -> Value:
+    aliases = [(0, 0)]
+    if spec.kind == "all-reduce":
+        aliases += [(i, i) for i, each in enumerate(op.operands, 1) if _can_overwrite(each)]
+    elif spec.kind == "ragged-all-to-all" and _can_overwrite(op.operands[1]):
+        aliases.append((1, 2))
+    types = [each.type for each in (chain, *op.results)]
+    call = tools.collective_call(tools.config_index(op), [chain, *op.operands], types)
+    call.attributes["output_operand_aliases"] = ir.ArrayAttr.get(
+        [stablehlo.OutputOperandAlias.get([result], operand, []) for result, operand in aliases]
+    )
+    for name, values in (("operand_layouts", call.operands), ("result_layouts", call.results)):
+        call.attributes[name] = ir.ArrayAttr.get([_row_major(each) for each in values])
+    tools.replace(op, call.results[1:])
+    return call.results[0]
+
+
+def _row_major(value: Value) -> object:
+    rank = len(tools.shape(value))
+    order = list(reversed(range(rank))) if rank else ""
+    return ir.Attribute.parse(f"dense<{order}> : tensor<{rank}xindex>")
+
+
+def _chain_control_flow(op: Op, chain: Value, collectives: list[Collective]) -> Value:
+    is_loop = op.name == "stablehlo.while"
+    operands = [*op.operands, chain] if is_loop else list(op.operands)
+    types = [each.type for each in (*op.results, chain)]
+    wider = ir.Operation.create(
+        op.name, types, operands, tools.attributes(op), regions=len(op.regions)
+    )
+    for number, block in enumerate(tools.blocks(op)):
+        block.append_to(wider.regions[number])
+        start = block.add_argument(chain.type, op.location) if is_loop else chain
+        if is_loop and number == 0:
+            continue
+        end = _thread(block, start, collectives)
+        terminator = tools.operations(block)[-1]
+        with ir.InsertionPoint(terminator):
+            stablehlo.return_([*terminator.operands, end])
+        terminator.erase()
+    tools.replace(op, wider.results[:-1])
+    return wider.results[len(types) - 1]
+
+
+def _hoist_condition(loop: Op) -> None:
+    """A condition can't hand the chain on. So compute it before the loop and at the end of the
+    body, and carry its value."""
+
+    def condition_before(place: Op, values: list[Value]) -> Value:
+        copy = loop.clone(ip=ir.InsertionPoint(loop)).operation
+        [result] = tools.splice(tools.body(copy), values, place)
+        copy.erase()
+        return result
+
+    body = tools.blocks(loop)[1]
+    terminator = tools.operations(body)[-1]
+    operands = [*loop.operands, condition_before(loop, list(loop.operands))]
+    carried = [*terminator.operands, condition_before(terminator, list(terminator.operands))]
+    with ir.InsertionPoint(terminator):
+        stablehlo.return_(carried)
+    terminator.erase()
+    types = [each.type for each in operands]
+    with ir.InsertionPoint(loop):
+        wider = ir.Operation.create(loop.name, types, operands, tools.attributes(loop), regions=2)
+    condition = wider.regions[0].blocks.append(*types)
+    with ir.InsertionPoint(condition):
+        stablehlo.return_([condition.arguments[len(types) - 1]])
+    body.add_argument(types[-1], loop.location)
+    body.append_to(wider.regions[1])
+    tools.replace(loop, wider.results[:-1])

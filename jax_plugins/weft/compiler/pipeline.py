@@ -1,0 +1,118 @@
+"""From a whole program to an artifact that any device of the job can run."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+from jax_plugins.weft.compat import clients, mlir
+from jax_plugins.weft.compat.mlir import ir
+from jax_plugins.weft.compiler import artifact_pb2 as pb
+from jax_plugins.weft.compiler import (
+    collectives,
+    in_program,
+    schedule,
+    signature,
+    staged,
+    structure,
+)
+from jax_plugins.weft.compiler import ir as tools
+from jax_plugins.weft.compiler.groups import Grid
+from jax_plugins.weft.compiler.inline import inline_into_main
+from jax_plugins.weft.compiler.partition import partition
+from jax_plugins.weft.compiler.portable import make_portable
+from jax_plugins.weft.errors import WeftError, log
+
+# XLA:CPU can't run these even on one device.
+_NEVER_WHOLE = (b"ragged_all_to_all", b"collective_broadcast")
+
+
+def compile_program(
+    code: bytes, options: bytes, *, in_process: bool, dump: Path | None = None
+) -> pb.Artifact:
+    """`in_process` chooses the in-program way, for the built-in driver, over the staged way."""
+    parsed = clients.parse_options(options)
+    grid = Grid(parsed.num_replicas, parsed.num_partitions)
+    with mlir.make_ir_context(), ir.Location.unknown():
+        try:
+            module = mlir.parse(code)
+            main = tools.functions(module)["main"]
+        except (ir.MLIRError, KeyError) as error:
+            raise WeftError(f"the program is not StableHLO with a `main`: {error}") from None
+        arguments, results = signature.read(main)
+        artifact = pb.Artifact(
+            name=getattr(tools.attribute(module.operation, "sym_name"), "value", "main"),
+            num_replicas=grid.replicas,
+            num_partitions=grid.partitions,
+            fingerprint=hashlib.sha256(code + options).hexdigest(),
+            compile_options=options,
+            output_memory_kinds=[
+                getattr(notes.get(signature.MEMORY_KIND), "value", "device") for notes in results
+            ],
+        )
+        show = _Dumper(dump, artifact)
+        show("input", module)
+        # All of a device's kinds of memory are the same to a driver.
+        kind = signature.MEMORY_KIND
+        signature.write(main, signature.without(arguments, kind), signature.without(results, kind))
+        if in_process and grid == Grid(1, 1) and not any(name in code for name in _NEVER_WHOLE):
+            stages = [module]
+        else:
+            module, hlo = partition(module, artifact.name, options)
+            artifact.hlo = hlo.SerializeToString()
+            show("partitioned", module)
+            stages = _attach_collectives(module, grid, artifact, in_process)
+        for number, stage in enumerate(stages):
+            show(f"stage-{number}", stage)
+            artifact.stages.add(code=mlir.to_bytes(stage))
+        if artifact.HasField("plan"):
+            show("plan", artifact.plan)
+    return artifact
+
+
+def _attach_collectives(
+    module: tools.Module, grid: Grid, artifact: pb.Artifact, in_process: bool
+) -> list[tools.Module]:
+    def is_special(op: tools.Op) -> bool:
+        is_step = not in_process and tools.is_callback(op)
+        return is_step or op.name in tools.IDS or collectives.is_collective(op)
+
+    inline_into_main(module, is_special)
+    main = tools.functions(module)["main"]
+    lowering = collectives.Lowering(grid)
+    for op in tools.walk(module.operation):
+        lowering.lower(op)
+    if not in_process:
+        make_portable(module)
+        main = tools.functions(module)["main"]
+    if lowering.collectives:
+        schedule.arrange(tools.body(main), lowering.collectives)
+        artifact.collectives.extend(schedule.renumber(main, lowering.collectives))
+        artifact.structure = structure.fingerprint(module, artifact.collectives)
+    if not in_process:
+        cutter = staged.Cutter(module, artifact.name)
+        artifact.plan.CopyFrom(cutter.plan)
+        artifact.donated.extend(cutter.donated)
+        return cutter.stages
+    in_program.attach(main, list(artifact.collectives))
+    artifact.takes_context = True
+    return [module]
+
+
+class _Dumper:
+    """Writes each step's program into the WEFT_DUMP folder."""
+
+    def __init__(self, folder: Path | None, artifact: pb.Artifact) -> None:
+        self._folder = folder
+        name = re.sub(r"[^\w.-]", "_", artifact.name)[:100]
+        self._stem = f"{name}.{artifact.fingerprint[:8]}.pid{os.getpid()}"
+
+    def __call__(self, step: str, program: object) -> None:
+        if self._folder is None:
+            return
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            suffix = "txt" if step == "plan" else "mlir"
+            (self._folder / f"{self._stem}.{step}.{suffix}").write_text(str(program))
+        except OSError as error:
+            log.warning("cannot write to WEFT_DUMP: %s", error)

@@ -1,0 +1,58 @@
+"""The fingerprint by which processes tell whether they are running the same program.
+
+It ignores names, source locations and the values of constants, all of which may differ between
+processes that are in step. Each value is hashed by how it is computed, so it doesn't matter whether
+two equal constants were merged, and whatever comes from constants alone counts as one.
+"""
+
+import functools
+import hashlib
+from collections.abc import Sequence
+
+from jax_plugins.weft.compiler import ir as tools
+from jax_plugins.weft.compiler.artifact_pb2 import Collective
+from jax_plugins.weft.compiler.inline import callee
+from jax_plugins.weft.compiler.ir import Block, Module, Op, Value
+
+_CONSTANT = "constant "
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
+
+
+def fingerprint(module: Module, collectives: Sequence[Collective]) -> int:
+    known = tools.functions(module)
+    hashes: dict[Value, str] = {}
+
+    @functools.cache
+    def of_function(name: str) -> str:
+        return of_block(tools.body(known[name]), 0)
+
+    def details(op: Op) -> object:
+        if (target := tools.call_target(op)) == tools.COLLECTIVE:
+            return collectives[tools.config_index(op)].SerializeToString()
+        if name := callee(op):
+            return of_function(name)
+        # A custom call's configuration can hold addresses. A name with a dot is only a hint.
+        return target or [(k, str(v)) for k, v in tools.attributes(op).items() if "." not in k]
+
+    def of_block(block: Block, depth: int) -> str:
+        for number, argument in enumerate(block.arguments):
+            hashes[argument] = _hash(depth, number, str(argument.type))
+        effects = []
+        for op in tools.operations(block):
+            operands = [hashes[each] for each in op.operands]
+            has_effect = op.name == "stablehlo.custom_call" or op.name in tools.CONTROL_FLOW
+            is_constant = all(each.startswith(_CONSTANT) for each in operands)
+            if is_constant and len(op.results) and not has_effect and op.name not in tools.IDS:
+                hashes.update({each: _CONSTANT + str(each.type) for each in op.results})
+                continue
+            inner = [of_block(each, depth + 1) for each in tools.blocks(op)]
+            own = _hash(op.name, details(op), operands, inner, [str(r.type) for r in op.results])
+            hashes.update({each: f"{own}.{number}" for number, each in enumerate(op.results)})
+            if has_effect:
+                effects.append(own)
+        return _hash(effects, own)  # The last operation is the terminator.
+
+    return int(of_function("main"), 16)

@@ -1,0 +1,52 @@
+"""Lets `pjrt_inspect cluster` find the jobs on this host.
+
+Each process keeps a note in an unnamed file. The kernel shows it, under /proc, only to the same
+user, and it goes when the process does.
+"""
+
+import base64
+import contextlib
+import dataclasses
+import json
+import os
+from pathlib import Path
+
+from weft_coordinator import coordinator_pb2 as pb
+
+_NAME = "weft-job"
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    coordinator: str
+    topology: pb.Topology
+    keys: bytes = dataclasses.field(repr=False)
+
+
+def announce(job: Job) -> int:
+    """Returns the note's file descriptor."""
+    parts = [job.coordinator.encode(), job.topology.SerializeToString(), job.keys]
+    descriptor = os.memfd_create(_NAME, os.MFD_CLOEXEC)
+    os.fchmod(descriptor, 0o600)
+    with open(descriptor, "w", closefd=False) as note:
+        json.dump([base64.b64encode(part).decode() for part in parts], note)
+    return descriptor
+
+
+def local_jobs() -> list[Job]:
+    """The jobs that have a process in this network namespace, one of each."""
+    jobs = {}
+    here = os.readlink("/proc/self/ns/net")
+    for process in Path("/proc").glob("[0-9]*"):
+        # It may be another user's, or gone by now, or its note may be half written.
+        with contextlib.suppress(OSError, ValueError):
+            if os.readlink(process / "ns/net") != here:
+                continue
+            for descriptor in (process / "fd").iterdir():
+                with contextlib.suppress(FileNotFoundError):
+                    if os.readlink(descriptor) == f"/memfd:{_NAME} (deleted)":
+                        note = json.loads(descriptor.read_text())
+                        coordinator, topology, keys = map(base64.b64decode, note)
+                        job = Job(coordinator.decode(), pb.Topology.FromString(topology), keys)
+                        jobs[job.topology.job] = job
+    return list(jobs.values())

@@ -1,0 +1,13 @@
+"""Drivers: what runs one-device programs for weft. Importing this loads no JAX."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jax_plugins.weft.drivers.driver import Driver
+    from jax_plugins.weft.settings import Settings
+
+
+def open_driver(settings: "Settings") -> "Driver":
+    from jax_plugins.weft.drivers import builtin, vendor
+
+    return vendor.open_vendor(settings) if settings.driver else builtin.open_builtin(settings)

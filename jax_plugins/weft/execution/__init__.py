@@ -1,0 +1,1 @@
+"""Loading a compiled artifact onto this process's devices, and running it."""

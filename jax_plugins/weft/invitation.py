@@ -1,0 +1,62 @@
+"""How process 0 tells the others where to join, through JAX's key-value store."""
+
+import collections
+import dataclasses
+import json
+import time
+
+from jax_plugins.weft import _native
+from jax_plugins.weft.errors import WeftError, log
+
+_WARNING_SECONDS = 30
+# The store's wait can't be interrupted, so it is taken in pieces.
+_PIECE_MS = 1000
+
+# JAX may close its backends and open them again. Keys can't be reused.
+_openings: collections.Counter[int] = collections.Counter()
+
+
+@dataclasses.dataclass
+class Invitation:
+    job: str = ""
+    host: str = ""  # Process 0's address.
+    coordinator: str = ""
+    token: str = dataclasses.field(default="", repr=False)  # Empty if it came from WEFT_TOKEN.
+    failure: str = ""  # Why process 0 could not start.
+
+
+class Mailbox:
+    def __init__(self, store: _native.Store, process_index: int) -> None:
+        self._store = store
+        _openings[process_index] += 1
+        self._key = f"weft/invitation/{_openings[process_index]}"
+
+    def post(self, invitation: Invitation) -> None:
+        self._store.put(self._key, json.dumps(dataclasses.asdict(invitation)))
+
+    def wait(self, timeout: float) -> Invitation:
+        start = time.monotonic()
+        next_warning = _WARNING_SECONDS
+        while True:
+            asked = time.monotonic()
+            try:
+                posted = json.loads(self._store.get(self._key, _PIECE_MS))
+                break
+            except RuntimeError as error:
+                if time.monotonic() - asked < _PIECE_MS / 2000:
+                    raise WeftError(f"cannot read JAX's store in process 0: {error}") from None
+            waited = time.monotonic() - start
+            if waited > timeout:
+                raise WeftError(
+                    f"process 0 never joined in {timeout:g} s. Every process must use the weft "
+                    "backend; if it is only slow to start, raise WEFT_TIMEOUT."
+                )
+            if waited > next_warning:
+                log.warning("after %d s, still waiting for process 0 to join", next_warning)
+                next_warning += _WARNING_SECONDS
+        # Another version may post other fields. The coordinator is the one to refuse it.
+        known = {field.name for field in dataclasses.fields(Invitation)}
+        invitation = Invitation(**{key: value for key, value in posted.items() if key in known})
+        if invitation.failure:
+            raise WeftError(f"process 0 could not start: {invitation.failure}")
+        return invitation

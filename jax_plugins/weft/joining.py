@@ -1,0 +1,178 @@
+"""Joining a job of several processes."""
+
+import json
+import os
+import secrets
+import socket
+
+import jaxlib
+
+from jax_plugins.weft import __version__, _native, discovery, network
+from jax_plugins.weft.compat import distributed
+from jax_plugins.weft.drivers.driver import Driver
+from jax_plugins.weft.errors import WeftError, log
+from jax_plugins.weft.invitation import Invitation, Mailbox
+from jax_plugins.weft.settings import Settings
+from weft_coordinator import Client, CoordinatorError, Server
+from weft_coordinator import coordinator_pb2 as pb
+from weft_coordinator.job import name_processes
+from weft_coordinator.secret import peer_keys
+
+# Starting up takes seconds on a busy host, however short the collectives' timeout is.
+_SHORTEST_WAIT = 10.0
+_REPORT_WAIT = 2.0
+
+
+class Joiner:
+    """One process's way into a job. Call `join`, and `report` if this process can't start."""
+
+    def __init__(self, store: _native.Store, index: int, count: int) -> None:
+        self._mailbox = Mailbox(store, index)
+        self._count = count
+        self._self = pb.Process(index=index, host=socket.gethostname(), pid=os.getpid())
+        self._invitation: Invitation | None = None
+        self._called = False
+        self._server: Server | None = None
+        self._notice: int | None = None
+
+    def join(self, settings: Settings, driver: Driver) -> tuple[_native.Node, pb.Topology]:
+        wait = max(settings.timeout, _SHORTEST_WAIT)
+        address = settings.interface and network.address_of_interface(settings.interface)
+        if self._self.index == 0:
+            address = address or network.address_of_process_zero(distributed.coordinator_address())
+            endpoint = self._listen(settings, address)
+            invitation = self._invite(settings, address)
+        else:
+            invitation = self._invitation = self._mailbox.wait(wait)
+            endpoint = self._listen(settings, address or network.address_towards(invitation.host))
+        for kind, attributes in driver.descriptions:
+            self._self.devices.add(
+                kind=kind, attributes=json.dumps(attributes) if attributes else ""
+            )
+        requirements = {
+            "weft version": f"{__version__} (protocol {_native.PROTOCOL_VERSION})",
+            "jaxlib version": jaxlib.__version__,
+            "driver": driver.identity,
+            "WEFT_TRANSPORT": settings.transport,
+        }
+        token = self._token(settings.token)
+        self._called = True
+        topology = self._call(token, wait, pb.JoinRequest(requirements=requirements))
+        _check_transports(topology, settings.transport, self._self.index)
+        keys = peer_keys(token, invitation.job)
+        machines: dict[str, int] = {}
+        processes = [
+            _native.Process(
+                each.host,
+                each.address,
+                each.port,
+                each.unix_name,
+                machines.setdefault(each.machine, len(machines)),
+                bool(each.rdma_port),
+                len(each.devices),
+            )
+            for each in topology.processes
+        ]
+        forced = None if settings.transport == "auto" else _native.Transport[settings.transport]
+        node = _native.Node(processes, self._self.index, endpoint, keys, forced, settings.timeout)
+        self._notice = discovery.announce(discovery.Job(invitation.coordinator, topology, keys))
+        return node, topology
+
+    def report(self, error: Exception, token: str | None) -> None:
+        """Tells the others that this process can't start, so that they don't wait for it."""
+        failure = str(error).removeprefix("weft: ")
+        try:
+            if self._invitation is None and self._self.index == 0:
+                self._mailbox.post(Invitation(failure=f"({self._self.host}) {failure}"))
+            elif not self._called:
+                self._invitation = self._invitation or self._mailbox.wait(_SHORTEST_WAIT)
+                self._call(self._token(token), _REPORT_WAIT, pb.JoinRequest(failure=failure))
+        except RuntimeError as reply:
+            log.debug("reported a failure to start: %s", reply)
+
+    def close(self) -> None:
+        if self._server is not None:
+            self._server.stop()
+        if self._notice is not None:
+            os.close(self._notice)
+        self._server = self._notice = None
+
+    def _listen(self, settings: Settings, address: str) -> _native.Endpoint:
+        own = self._self
+        own.address, own.machine = address, network.machine_id()
+        if settings.transport in ("auto", "shm"):
+            own.unix_name = f"weft-{secrets.token_hex(16)}"
+        endpoint = _native.Endpoint()
+        try:
+            own.port = endpoint.listen(address, *settings.ports, own.unix_name)
+        except RuntimeError as error:
+            raise WeftError(error) from None
+        if settings.transport in ("auto", "rdma"):
+            try:
+                own.rdma_port = endpoint.open_rdma(settings.rdma_device, address)
+            except RuntimeError as error:
+                own.rdma_problem = str(error)
+        log.info("process %d listens on %s", own.index, network.join_host_port(address, own.port))
+        return endpoint
+
+    def _invite(self, settings: Settings, address: str) -> Invitation:
+        token = settings.token or secrets.token_hex(32)
+        invitation = Invitation(
+            secrets.token_hex(16), address, token="" if settings.token else token
+        )
+        if settings.coordinator:
+            invitation.coordinator = settings.coordinator
+        else:
+            # The native listener finds a free port quietly, where gRPC logs each one it tries.
+            try:
+                port = settings.ports[0] and _native.Endpoint().listen(address, *settings.ports, "")
+                listen = network.join_host_port(address, port)
+                self._server = Server(listen, token=token, job=invitation.job)
+            except RuntimeError as error:
+                raise WeftError(error) from None
+            invitation.coordinator = self._server.address
+        self._mailbox.post(invitation)
+        self._invitation = invitation
+        return invitation
+
+    def _token(self, own: str | None) -> str:
+        assert self._invitation is not None
+        if token := own or self._invitation.token:
+            return token
+        raise WeftError("process 0 has WEFT_TOKEN set and this one doesn't. Set it on every host.")
+
+    def _call(self, token: str, wait: float, request: pb.JoinRequest) -> pb.Topology:
+        assert self._invitation is not None
+        request.job, request.num_processes = self._invitation.job, self._count
+        request.timeout_seconds = wait
+        request.process.CopyFrom(self._self)
+        try:
+            with Client(self._invitation.coordinator, token) as client:
+                return client.join(request, log.warning)
+        except CoordinatorError as error:
+            where = "of process 0" if self._invitation.host in self._invitation.coordinator else ""
+            raise WeftError(
+                f"process {self._self.index} could not join the job {where}".rstrip() + f": {error}"
+            ) from None
+
+
+def _check_transports(topology: pb.Topology, transport: str, index: int) -> None:
+    """Every process reaches the same verdict from the same topology."""
+    first = topology.processes[0]
+    apart = [each for each in topology.processes if each.machine != first.machine]
+    if transport == "shm" and apart:
+        raise WeftError(
+            f"WEFT_TRANSPORT=shm, but process {apart[0].index} ({apart[0].host}) cannot share "
+            f"memory with process 0 ({first.host}). Use auto or tcp."
+        )
+    without = [each for each in topology.processes if each.rdma_problem]
+    if not without:
+        return
+    why = f"process {without[0].index} ({without[0].host}) has no RDMA: {without[0].rdma_problem}"
+    if transport == "rdma":
+        raise WeftError(f"WEFT_TRANSPORT=rdma, but {why}")
+    if apart and index == 0:
+        # No RDMA anywhere is the usual case, and no news.
+        expected = len(without) < len(topology.processes) or "no active" in why.lower()
+        names = name_processes(each.index for each in without)
+        (log.warning if expected else log.info)("using TCP for %s, since %s", names, why)

@@ -1,0 +1,153 @@
+"""How a process leaves its job.
+
+JAX's own shutdown is a barrier that hangs, and then aborts, if any process has failed. weft skips
+it. A process tells the job that it has finished or failed, and lets Python exit as usual; the native
+library then holds it, if need be, until the others are done too.
+"""
+
+import atexit
+import contextlib
+import functools
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
+
+from jax_plugins.weft import _native
+from jax_plugins.weft.compat import distributed
+from jax_plugins.weft.errors import log
+
+if TYPE_CHECKING:
+    from jax_plugins.weft.backend import Backend
+
+# How long launches get to notice a failure. One that is only computing never will.
+_DRAIN_AFTER_FAILURE = 1.0
+# How long a process 0 that could not start stays, so that the others can hear why.
+_STAY_AFTER_REFUSAL = 2.0
+_POLL = 0.1
+
+backends: list["Backend"] = []
+_pid = os.getpid()
+_exiting = False
+
+
+def adopt(backend: "Backend") -> None:
+    """Call before the backend joins, so that a process that can't join still exits promptly."""
+    backends.append(backend)
+    _install()
+
+
+def watch(node: _native.Node) -> None:
+    node.on_closing(_follow_process_zero)
+
+
+@functools.cache
+def _install() -> None:
+    # Handlers run last in, first out, so this one runs before JAX's.
+    atexit.register(_begin_exit)
+    distributed.intercept_shutdown(_shutdown)
+
+
+def _uncaught() -> BaseException | None:
+    """The exception that ended the program. Test runners and shells set `last_value` too."""
+    traceback = getattr(sys, "last_traceback", None)
+    if traceback is None or traceback.tb_frame.f_back is not None or hasattr(sys, "ps1"):
+        return None
+    return sys.last_value
+
+
+def _exit_now(error: BaseException | None) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    if isinstance(error, KeyboardInterrupt):
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        os.kill(os.getpid(), signal.SIGINT)
+    os._exit(1)
+
+
+def _follow_process_zero() -> None:
+    if not _exiting:
+        log.error("exiting, since process 0 is about to, and JAX would then abort this process")
+        _exit_now(None)
+
+
+def _fail(error: BaseException) -> None:
+    interrupted = isinstance(error, KeyboardInterrupt)
+    what = "was interrupted." if interrupted else f"raised {type(error).__name__}: {error}"
+    running = [each for each in backends if each.started and (each.has_peers or interrupted)]
+    for backend in running:
+        backend.node.fail(what.encode(errors="replace").decode())
+        distributed.forget_pending_effects()
+    for backend in running:
+        if not backend.client.drain(_DRAIN_AFTER_FAILURE):
+            backend.node.linger()
+            _exit_now(error)
+
+
+def _drain() -> None:
+    for backend in backends:
+        while backend.started and not backend.client.drain(_POLL):
+            pass
+
+
+def _begin_exit() -> None:
+    global _exiting
+    if os.getpid() != _pid:
+        return
+    try:
+        if error := _uncaught():
+            _fail(error)
+        _drain()
+    except KeyboardInterrupt as interrupt:
+        _fail(interrupt)
+        for backend in backends:
+            if backend.started:
+                backend.node.linger()
+        _exit_now(interrupt)
+    _exiting = True
+
+
+def _shutdown(original: Callable[[], None]) -> None:
+    if os.getpid() != _pid:
+        return
+    _drain()
+    shared = [backend for backend in backends if backend.has_peers and not backend.released]
+    if not shared:
+        original()
+    elif not _exiting and all([_leave_together(backend) for backend in shared]):
+        original()
+        for backend in shared:
+            backend.released = True
+    else:
+        distributed.skip_shutdown_barrier()
+    if _exiting:
+        for backend in backends:
+            _finish(backend)
+        _native.stop_janitor()
+
+
+def _leave_together(backend: "Backend") -> bool:
+    """Whether every process has called jax.distributed.shutdown(), so that its barrier is safe."""
+    if not backend.started:
+        return False
+    backend.node.leave(True)
+    deadline = time.monotonic() + backend.settings.timeout
+    while (ending := backend.node.wait_for_ending(_POLL)) == _native.Ending.RUNNING:
+        if time.monotonic() > deadline:
+            log.warning("jax.distributed.shutdown() gave up waiting for the other processes")
+            break
+    return ending == _native.Ending.ALL_LEFT_EXPLICITLY
+
+
+def _finish(backend: "Backend") -> None:
+    if backend.started:
+        backend.client.stop()
+        if backend.has_peers and not backend.released:
+            backend.node.leave(False)
+            backend.node.depart_at_exit()
+    elif backend.has_peers and backend.process_index == 0:
+        time.sleep(_STAY_AFTER_REFUSAL)
+    backend.close()

@@ -1,0 +1,151 @@
+"""The `WEFT_*` environment variables. docs/settings.md describes each."""
+
+import dataclasses
+import difflib
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from jax_plugins.weft.errors import WeftError
+
+OptionValue = str | int | float | bool
+MAX_LOCAL_DEVICES = 1024
+MAX_TIMEOUT = 365 * 24 * 3600.0
+LOG_LEVELS = ("debug", "info", "warning", "error")
+# weft-run tells its processes their place through the first; the second is for test suites.
+_OTHER_PREFIXES = ("WEFT_RUN_", "WEFT_TEST_")
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError
+
+
+def _choice(*choices: str) -> Callable[[str], str]:
+    return lambda text: choices[choices.index(text.lower())]
+
+
+def _device_count(text: str) -> int:
+    _require(1 <= int(text) <= MAX_LOCAL_DEVICES)
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    _require(0 < float(text) <= MAX_TIMEOUT)
+    return float(text)
+
+
+def _ports(text: str) -> tuple[int, int]:
+    first, dash, last = text.replace(":", "-").partition("-")
+    ports = int(first), int(last if dash else first)
+    _require(1 <= ports[0] <= ports[1] <= 65535)
+    return ports
+
+
+def _address(text: str) -> str:
+    match = re.fullmatch(r"(\[[^\s\]]+\]|[^\s:/]+):(\d+)", text)
+    _require(match and 1 <= int(match[2]) <= 65535)
+    return text
+
+
+def _rdma_device(text: str) -> str:
+    _require(re.fullmatch(r"[^\s:]+(:\d{1,3}){0,2}", text))
+    return text
+
+
+def _log_level(text: str) -> str:
+    return _choice(*LOG_LEVELS)({"warn": "warning", "warnings": "warning"}.get(text.lower(), text))
+
+
+def _option_value(text: str) -> OptionValue:
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+        return text[1:-1]
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if re.fullmatch(r"[-+]?\d+", text):
+        return int(text)
+    return float(text) if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text) else text
+
+
+def _options(text: str) -> dict[str, OptionValue]:
+    pairs = [item.partition("=") for item in text.split(",") if item.strip()]
+    _require(all(key.strip() and equals for key, equals, _ in pairs))
+    return {key.strip(): _option_value(value.strip()) for key, _, value in pairs}
+
+
+def _setting(default: Any, parse: Callable[[str], Any], valid: str = "", **options: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"parse": parse, "valid": valid}, **options)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """A field for each variable: `timeout` is WEFT_TIMEOUT, and so on."""
+
+    local_devices: int | None = _setting(
+        None, _device_count, f"a whole number from 1 to {MAX_LOCAL_DEVICES}"
+    )
+    driver: str | None = _setting(None, str)
+    driver_options: Mapping[str, OptionValue] | None = _setting(
+        None, _options, "key=value,key=value"
+    )
+    transport: str = _setting(
+        "auto", _choice("auto", "shm", "tcp", "rdma"), "auto, shm, tcp or rdma"
+    )
+    interface: str | None = _setting(None, str)
+    ports: tuple[int, int] = _setting((0, 0), _ports, "a range of ports, such as 41000-41100")
+    rdma_device: str = _setting("", _rdma_device, "name[:port[:gid]], such as mlx5_0:1:3")
+    coordinator: str | None = _setting(None, _address, "host:port, or [IPv6 address]:port")
+    token: str | None = _setting(None, str, repr=False)
+    timeout: float = _setting(1800.0, _seconds, "a number of seconds, above 0 and up to a year")
+    log: str = _setting("warning", _log_level, "debug, info, warning or error")
+    dump: Path | None = _setting(None, lambda text: Path(text).expanduser())
+
+
+_FIELDS = {f"WEFT_{field.name.upper()}": field for field in dataclasses.fields(Settings)}
+NAMES = tuple(_FIELDS)
+
+
+def _given(environment: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name.upper(): value.strip()
+        for name, value in sorted(environment.items(), reverse=True)
+        if name.upper().startswith("WEFT_") and value.strip()
+    }
+
+
+def read(environment: Mapping[str, str] = os.environ) -> Settings:
+    """Raises WeftError for a bad value."""
+    values = {}
+    for name, text in _given(environment).items():
+        if field := _FIELDS.get(name):
+            try:
+                values[field.name] = field.metadata["parse"](text)
+            except ValueError:
+                valid = field.metadata["valid"]
+                raise WeftError(f"{name}={text!r} is not valid. It must be {valid}.") from None
+    return Settings(**values)
+
+
+def is_set(name: str, environment: Mapping[str, str] = os.environ) -> bool:
+    return name in _given(environment)
+
+
+def unknown_names(environment: Mapping[str, str] = os.environ) -> list[str]:
+    """A message for each WEFT_* variable that is no setting."""
+    messages = []
+    for name in _given(environment):
+        if name not in _FIELDS and not name.startswith(_OTHER_PREFIXES):
+            close = difflib.get_close_matches(name, NAMES, n=1, cutoff=0.75)
+            hint = f" Did you mean {close[0]}?" if close else ""
+            messages.append(f"{name} is not a setting.{hint} The settings are {', '.join(NAMES)}.")
+    return messages
+
+
+def local_place(environment: Mapping[str, str] = os.environ) -> tuple[int, int]:
+    """This process's index among those that weft-run started on this host, and their number."""
+    return (
+        int(environment.get("WEFT_RUN_LOCAL_INDEX") or 0),
+        int(environment.get("WEFT_RUN_LOCAL_COUNT") or 1),
+    )

@@ -1,0 +1,70 @@
+#include "pjrt/objects.h"
+
+PJRT_Device::PJRT_Device(PJRT_Client* owner, int id)
+    : client(owner),
+      description{id,
+                  owner->runtime->topology().owner(id),
+                  owner->runtime->devices()[id].kind,
+                  weft::Cat("WeftDevice(id=", id, ")"),
+                  weft::Cat("weft:", id),
+                  weft::pjrt::NamedValues(owner->runtime->devices()[id].attributes)} {
+  const weft::Topology& topology = owner->runtime->topology();
+  local_index = topology.is_local(id) ? id - topology.first_device(topology.self()) : -1;
+  constexpr int kKinds = std::size(weft::kMemoryKindNames);
+  for (int kind = 0; kind < kKinds; ++kind) {
+    owned_memories.push_back(
+        {this, static_cast<weft::MemoryKind>(kind), id * kKinds + kind,
+         weft::Cat("WeftMemory(device=", id, ", kind=", weft::kMemoryKindNames[kind], ")")});
+    memories.push_back(&owned_memories.back());
+  }
+}
+
+namespace weft::pjrt {
+
+void AddDeviceCalls(PJRT_Api& api) {
+  WEFT_CALL(PJRT_DeviceDescription_Id) { args.id = args.device_description->id; };
+  WEFT_CALL(PJRT_DeviceDescription_ProcessIndex) {
+    args.process_index = args.device_description->process;
+  };
+  WEFT_CALL(PJRT_DeviceDescription_Attributes) {
+    Expose(args.device_description->attributes, args.attributes, args.num_attributes);
+  };
+  WEFT_CALL(PJRT_DeviceDescription_Kind) {
+    Expose(args.device_description->kind, args.device_kind, args.device_kind_size);
+  };
+  WEFT_CALL(PJRT_DeviceDescription_DebugString) {
+    Expose(args.device_description->debug_text, args.debug_string, args.debug_string_size);
+  };
+  WEFT_CALL(PJRT_DeviceDescription_ToString) {
+    Expose(args.device_description->text, args.to_string, args.to_string_size);
+  };
+
+  WEFT_CALL(PJRT_Device_GetDescription) { args.device_description = &args.device->description; };
+  WEFT_CALL(PJRT_Device_IsAddressable) { args.is_addressable = args.device->local_index >= 0; };
+  WEFT_CALL(PJRT_Device_LocalHardwareId) { args.local_hardware_id = args.device->local_index; };
+  WEFT_CALL(PJRT_Device_AddressableMemories) {
+    Expose(args.device->memories, args.memories, args.num_memories);
+  };
+  WEFT_CALL(PJRT_Device_DefaultMemory) { args.memory = args.device->memories.front(); };
+  WEFT_CALL(PJRT_Device_MemoryStats) {
+    LocalMemory(args.device, nullptr);
+    auto stats = args.device->client->runtime->driver().MemoryStats(args.device->description.id);
+    args.bytes_in_use = stats["bytes_in_use"];
+#define WEFT_STAT(name)                       \
+  args.name##_is_set = stats.contains(#name); \
+  args.name = stats[#name]
+    WEFT_STAT(peak_bytes_in_use);
+    WEFT_STAT(num_allocs);
+    WEFT_STAT(largest_alloc_size);
+    WEFT_STAT(bytes_limit);
+    WEFT_STAT(bytes_reserved);
+    WEFT_STAT(peak_bytes_reserved);
+    WEFT_STAT(bytes_reservable_limit);
+    WEFT_STAT(largest_free_block_bytes);
+    WEFT_STAT(pool_bytes);
+    WEFT_STAT(peak_pool_bytes);
+#undef WEFT_STAT
+  };
+}
+
+}  // namespace weft::pjrt

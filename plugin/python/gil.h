@@ -1,0 +1,65 @@
+// Calling Python from any thread, and holding Python objects from threads that must not.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <functional>
+
+#include "base/error.h"
+#include "base/types.h"
+
+namespace weft::python {
+
+namespace nb = nanobind;
+
+class Gil {
+ public:
+  Gil();
+  ~Gil() { PyGILState_Release(state_); }
+
+ private:
+  PyGILState_STATE state_;
+};
+
+// A Python exception as an Error with the same text. Needs the GIL.
+Error ToError(const nb::python_error& error);
+
+// Runs `body` with the GIL. A Python exception comes out as an Error.
+template <typename Body>
+auto WithGil(Body body) {
+  Gil gil;
+  try {
+    return body();
+  } catch (const nb::python_error& error) {
+    throw ToError(error);
+  }
+}
+
+// Owns a Python object, and can be destroyed on any thread, with any lock held, even while the
+// interpreter is being finalized: the reference is dropped later, by CollectGarbage.
+class Held {
+ public:
+  // `size` is the memory that the object keeps alive.
+  explicit Held(nb::object object, size_t size = 0) : object_(object.release()), size_(size) {}
+  Held(const Held&) = delete;
+  ~Held();
+
+  nb::handle get() const { return object_; }
+
+ private:
+  nb::handle object_;
+  size_t size_;
+};
+
+// Needs the GIL. jaxlib lets go of the GIL each time it frees an array, and getting it back can
+// take milliseconds, so a device's thread frees only large ones. A janitor thread gets the rest.
+void CollectGarbage();
+bool HasMuchGarbage();
+void StartJanitor();
+// Call without the GIL, before the interpreter is finalized.
+void StopJanitor();
+
+// See Driver::Block.
+void BlockInterruptibly(const std::function<bool(Duration)>& wait);
+
+}  // namespace weft::python

@@ -1,0 +1,83 @@
+// jax_plugins.weft._native. Its Python signatures are in _native.pyi.
+#include "base/log.h"
+#include "pjrt/api.h"
+#include "python/bindings.h"
+#include "python/python_driver.h"
+#include "runtime/host.h"
+#include "runtime/launch.h"
+
+namespace weft {
+namespace nb = nanobind;
+
+namespace {
+
+// Python holds a plain shared_ptr. One made by nanobind would take the GIL in its destructor.
+struct ClientHandle {
+  std::shared_ptr<Client> client;
+};
+
+// Also makes sure that the bindings exist when the library was opened as a plain PJRT plugin.
+nb::module_ ImportHost() { return nb::module_::import_("jax_plugins.weft.backend"); }
+
+}  // namespace
+
+std::shared_ptr<Client> CreateClient(const Attributes& options, const KeyValueStore& store) {
+  return python::WithGil([&] {
+    const nb::module_ host = ImportHost();
+    const nb::object backend = host.attr("Backend")(
+        options, store.get ? nb::cast(store, nb::rv_policy::copy) : nb::none());
+    return nb::cast<ClientHandle>(backend.attr("client")).client;
+  });
+}
+
+Attributes CompilerVersions() {
+  return python::WithGil(
+      [] { return nb::cast<Attributes>(ImportHost().attr("compiler_versions")()); });
+}
+
+}  // namespace weft
+
+NB_MODULE(_native, module) {
+  using namespace weft;
+  using python::WithoutGil;
+  // Clients live until the process ends.
+  nb::set_leak_warnings(false);
+
+  module.def("api", [] { return nb::capsule(GetPjrtApi(), "pjrt_c_api"); });
+  module.def("set_log_level", [](int level) { SetLogLevel(static_cast<LogLevel>(level)); });
+  module.def("set_in_callback", &SetInCallback);
+  module.def("stop_janitor", &python::StopJanitor, WithoutGil());
+  python::BindNode(module);
+  python::BindCollectives(module);
+  python::BindVendor(module);
+
+  nb::class_<KeyValueStore>(module, "Store")
+      .def(
+          "get",
+          [](const KeyValueStore& store, const std::string& key, int timeout_ms) {
+            return store.get(key, timeout_ms);
+          },
+          WithoutGil())
+      .def(
+          "put",
+          [](const KeyValueStore& store, const std::string& key, const std::string& value) {
+            store.put(key, value);
+          },
+          WithoutGil());
+
+  nb::class_<ClientHandle>(module, "Client")
+      .def("__init__",
+           [](ClientHandle* self, const python::NodeHandle& node, nb::object backend,
+              const std::vector<std::pair<std::string, Attributes>>& devices, std::string version) {
+             std::vector<DeviceInfo> infos;
+             for (const auto& [kind, attributes] : devices) infos.push_back({kind, attributes});
+             new (self) ClientHandle{
+                 std::make_shared<Client>(node.node, python::MakeDriver(std::move(backend)),
+                                          std::move(infos), std::move(version))};
+           })
+      .def(
+          "drain",
+          [](const ClientHandle& self, Duration limit) { return self.client->Drain(limit); },
+          WithoutGil())
+      .def("stop", [](const ClientHandle& self) { self.client->Stop(); }, WithoutGil());
+}
