@@ -8,7 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import array, buffer_callback, callback, compilation_cache, dlpack, xla_bridge
+from jax._src import (
+    array,
+    buffer_callback,
+    callback,
+    checkify,
+    compilation_cache,
+    debugging,
+    dlpack,
+    xla_bridge,
+)
 from jax._src.export import _export
 from jax._src.interpreters import mlir
 from jax._src.lax import parallel
@@ -25,6 +34,10 @@ def enable(like: str | None) -> None:
         tables["weft"] = collections.ChainMap(tables["weft"], tables[like])  # type: ignore[assignment]
         _choose_branches_like(like)
         _export_like(like)
+    if like != "cpu":
+        # JAX lowers these only for platforms that it knows. They end in host callbacks.
+        for primitive in (debugging.debug_callback_p, debugging.debug_print_p, checkify.check_p):
+            tables["weft"][primitive] = tables["cpu"][primitive]
     tables["weft"][parallel.pbroadcast_p] = tables["cuda"][parallel.pbroadcast_p]
     mlir._platforms_with_donation.append("weft")
     _enable_callbacks()

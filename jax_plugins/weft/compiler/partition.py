@@ -1,5 +1,6 @@
 """From a whole program with shardings to the StableHLO that each device runs."""
 
+import itertools
 import math
 
 import numpy as np
@@ -34,7 +35,7 @@ def dense_groups(groups: xla_pb2.MeshGroups) -> np.ndarray:
     pieces = [
         (index, low, high)
         for index, own in enumerate(map(sorted, cuts))
-        for low, high in zip(own, own[1:], strict=False)
+        for low, high in itertools.pairwise(own)
     ]
     inner = [
         number

@@ -1,0 +1,66 @@
+"""Jobs that tests share. Each is started on first use, and again if a test breaks it."""
+
+import os
+
+import plugins
+import pytest
+from jobs import Job
+
+# The test process itself only computes references.
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+_running = {}
+
+
+def driver_environment(driver, devices):
+    if driver == "toy":
+        return {
+            "WEFT_DRIVER": plugins.toy_plugin(),
+            "WEFT_DRIVER_OPTIONS": f"device_count={devices}",
+        }
+    if driver == "xla":
+        return {"WEFT_DRIVER": plugins.xla_cpu_plugin()}
+    return {}
+
+
+def shared_job(name):
+    """`name` is as "2+2-tcp" or "1+1-shm-toy": devices per process, transport, and driver."""
+    if name not in _running or _running[name].broken:
+        stop_shared_jobs()
+        layout, transport, driver = [*name.split("-"), None, None][:3]
+        devices = [int(count) for count in layout.split("+")]
+        env = {"WEFT_TRANSPORT": transport or "", **driver_environment(driver, max(devices))}
+        _running[name] = Job(devices, env=env)
+    return _running[name]
+
+
+def stop_shared_jobs():
+    while _running:
+        _running.popitem()[1].__exit__(None)
+
+
+@pytest.fixture
+def job(request):
+    return shared_job(request.param)
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("on"):
+        metafunc.parametrize("job", marker.args, indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Runs each shared job's tests together, on one worker."""
+
+    def job_name(item):
+        return (getattr(item, "callspec", None) and item.callspec.params.get("job")) or ""
+
+    items.sort(key=job_name, reverse=True)
+    for item in items:
+        if name := job_name(item):
+            item.add_marker(pytest.mark.xdist_group(name))
+
+
+def pytest_sessionfinish():
+    stop_shared_jobs()

@@ -1,0 +1,205 @@
+"""Real multi-process JAX jobs for tests.
+
+A `Job` starts its processes once and then runs functions on all of them, which keeps the cost of
+importing JAX out of each test. `Script` runs a program to its end, for tests of how jobs end.
+"""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import cloudpickle
+
+TESTS = Path(__file__).resolve().parent
+INITIALIZE = """
+import os
+import jax
+RANK, SIZE = int(os.environ["WEFT_TEST_RANK"]), int(os.environ["WEFT_TEST_SIZE"])
+if SIZE > 1:
+    jax.distributed.initialize(os.environ["WEFT_TEST_ADDRESS"], SIZE, RANK)
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def clean_environment():
+    """This process's, less anything that would configure weft or JAX."""
+    ignored = ("WEFT_", "JAX_", "XLA_", "TOY_")
+    return {name: value for name, value in os.environ.items() if not name.startswith(ignored)}
+
+
+class Processes:
+    """`devices` has a count for each process; None leaves it to weft. `env` is one mapping for all,
+    or a list with one each. `hosts` are from tests/netns.py."""
+
+    def __init__(self, source, devices=(1, 1), env=None, hosts=None, address=None, fds=None):
+        self._folder = tempfile.TemporaryDirectory(prefix="weft-test-")
+        self.folder = Path(self._folder.name)
+        script = self.folder / "program.py"
+        script.write_text(textwrap.dedent(source))
+        address = address or (hosts[0].endpoint(1234) if hosts else f"127.0.0.1:{free_port()}")
+        self.processes = []
+        for rank, count in enumerate(devices):
+            own = {
+                **clean_environment(),
+                "WEFT_TEST_RANK": str(rank),
+                "WEFT_TEST_SIZE": str(len(devices)),
+                "WEFT_TEST_ADDRESS": address,
+                "WEFT_LOCAL_DEVICES": str(count or ""),
+                **(env[rank] if isinstance(env, list) else env or {}),
+            }
+            own["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), own.get("PYTHONPATH")]))
+            extra = [fds[rank]] if fds else []
+            command = [*(hosts[rank].prefix if hosts else []), sys.executable, script, *extra]
+            with self._log(rank, "out").open("w") as out, self._log(rank, "err").open("w") as err:
+                self.processes.append(
+                    subprocess.Popen(
+                        list(map(str, command)),
+                        env={name: str(value) for name, value in own.items()},
+                        cwd=self.folder,
+                        stdin=subprocess.DEVNULL,
+                        stdout=out,
+                        stderr=err,
+                        pass_fds=extra,
+                    )
+                )
+
+    def _log(self, rank, kind):
+        return self.folder / f"{rank}.{kind}"
+
+    def stdout(self, rank):
+        return self._log(rank, "out").read_text(errors="replace")
+
+    def stderr(self, rank):
+        return self._log(rank, "err").read_text(errors="replace")
+
+    def logs(self):
+        return "\n".join(
+            f"--- process {rank} (status {each.poll()})\n{self.stdout(rank)}{self.stderr(rank)}"
+            for rank, each in enumerate(self.processes)
+        )
+
+    def wait_for_output(self, text, ranks=None, timeout=120):
+        deadline = time.monotonic() + timeout
+        for rank in range(len(self.processes)) if ranks is None else ranks:
+            while True:
+                ended = self.processes[rank].poll() is not None
+                if text in self.stdout(rank) + self.stderr(rank):
+                    break
+                assert not ended and time.monotonic() < deadline, f"no {text!r}\n{self.logs()}"
+                time.sleep(0.02)
+
+    def wait(self, timeout=120, ranks=None):
+        """The exit statuses."""
+        deadline = time.monotonic() + timeout
+        chosen = self.processes if ranks is None else [self.processes[rank] for rank in ranks]
+        try:
+            return [each.wait(max(deadline - time.monotonic(), 0)) for each in chosen]
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"still running after {timeout} s\n{self.logs()}") from None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        if kind is not None:
+            print(self.logs())
+        for each in reversed(self.processes):
+            each.kill()
+            each.wait()
+        self._folder.cleanup()
+
+
+class Script(Processes):
+    """`source` runs after jax.distributed.initialize, with RANK and SIZE set."""
+
+    def __init__(self, source, *args, **options):
+        super().__init__(INITIALIZE + textwrap.dedent(source), *args, **options)
+
+
+class Failure(AssertionError):
+    """A function raised in a job's process. `text` is its message, `at` its time.monotonic()."""
+
+    def __init__(self, text, trace="", at=None):
+        super().__init__(text, trace, at)
+        self.text, self.trace, self.at = text, trace, at
+
+    def __str__(self):
+        return self.trace or self.text
+
+
+class Job(Processes):
+    def __init__(self, devices=(1, 1), **options):
+        pairs = [socket.socketpair() for _ in devices]
+        source = INITIALIZE + "import jobs\njobs.serve()\n"
+        super().__init__(source, devices, fds=[theirs.fileno() for _, theirs in pairs], **options)
+        self._connections = [Connection(mine.detach()) for mine, _ in pairs]
+        for _, theirs in pairs:
+            theirs.close()
+        self.size, self.device_count = len(devices), sum(count or 1 for count in devices)
+        self.broken = False
+
+    def start(self, function, *args, ranks=None):
+        for rank in range(self.size) if ranks is None else ranks:
+            self._connections[rank].send_bytes(cloudpickle.dumps((function, args)))
+
+    def outcomes(self, ranks=None, timeout=200):
+        """What each process returned, or a Failure."""
+        deadline = time.monotonic() + timeout
+        found = []
+        for rank in range(self.size) if ranks is None else ranks:
+            with contextlib.suppress(EOFError, ConnectionError):
+                if self._connections[rank].poll(max(deadline - time.monotonic(), 0)):
+                    found.append(cloudpickle.loads(self._connections[rank].recv_bytes()))
+                    continue
+            self.broken = True
+            raise AssertionError(f"process {rank} hung or died\n{found}\n{self.logs()}")
+        return found
+
+    def attempt(self, function, *args):
+        self.start(function, *args)
+        return self.outcomes()
+
+    def run(self, function, *args):
+        """Calls the function on every process, and returns the results."""
+        self.start(function, *args)
+        found = []
+        for rank in range(self.size):
+            [outcome] = self.outcomes([rank])
+            if isinstance(outcome, Failure):
+                self.broken = True  # The others may be waiting for it.
+                raise outcome
+            found.append(outcome)
+        return found
+
+    def __exit__(self, *error):
+        for connection in self._connections:
+            connection.close()
+        super().__exit__(*error)
+
+
+def serve():
+    """The main loop of a Job's process."""
+    connection = Connection(int(sys.argv[1]))
+    while True:
+        try:
+            message = connection.recv_bytes()
+        except EOFError:
+            return
+        try:
+            function, args = cloudpickle.loads(message)
+            reply = cloudpickle.dumps(function(*args))
+        except Exception as error:
+            reply = cloudpickle.dumps(Failure(str(error), traceback.format_exc(), time.monotonic()))
+        connection.send_bytes(reply)
