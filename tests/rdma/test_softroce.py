@@ -2,7 +2,9 @@
 
 import json
 import re
+import subprocess
 
+import psum_job
 import pytest
 from core import build_core_tests
 from softroce import ADDRESS, Machine, why_unavailable
@@ -89,3 +91,11 @@ def test_a_low_limit_on_locked_memory(core, limit, cases):
 def test_too_little_locked_memory(core):
     output = core("--test-case=too little locked memory*", 64 << 10)
     assert re.search("using TCP, since .* The limit on locked memory is 16384 bytes", output)
+
+
+def test_jax_psum(machine):
+    # The guest is slow to compile Python and can't save the result, so let the host do that.
+    subprocess.run(psum_job.COMMAND, check=True, capture_output=True)
+    result = machine.run(psum_job.COMMAND, {"WEFT_INTERFACE": f"{ADDRESS}/32"}, timeout=480)
+    assert result.returncode == 0, result.stdout
+    psum_job.check_links(result.stdout, "rdma")

@@ -41,10 +41,12 @@ bool IsLinkLocal(const Gid& gid) {
   return IsIpv4(gid) ? gid[12] == 169 && gid[13] == 254 : gid[0] == 0xfe && (gid[1] & 0xc0) == 0x80;
 }
 
+// An address that is missing counts as an IPv4 one.
 Gid GidOf(const std::string& address) {
   Gid gid{};
-  const bool is_ipv6 = address.find(':') != std::string::npos;
-  inet_pton(AF_INET6, (is_ipv6 ? address : "::ffff:" + address).c_str(), gid.data());
+  if (inet_pton(AF_INET6, address.c_str(), gid.data()) == 1) return gid;
+  gid[10] = gid[11] = 0xff;
+  inet_pton(AF_INET, address.c_str(), &gid[12]);
   return gid;
 }
 
@@ -108,7 +110,8 @@ Choice Choose(const std::vector<PortInfo>& ports, const std::string& text,
   if (skipped.empty()) {
     throw RdmaUnavailable("WEFT_RDMA_DEVICE is '", text, "', but this host has only ", all, ".");
   }
-  throw RdmaUnavailable("no usable RDMA port: ", skipped, ". `pjrt_inspect host` shows each port.");
+  throw RdmaUnavailable("no active, usable RDMA port: ", skipped,
+                        ". `pjrt_inspect host` shows each port.");
 }
 
 }  // namespace weft::rdma

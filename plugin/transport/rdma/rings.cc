@@ -9,7 +9,7 @@ namespace weft::rdma {
 namespace {
 
 // Links open on first use, so nobody knows how many there will be. Each takes at most this part of
-// what is left under the limit, with which 8 MiB is enough for about 100.
+// what is left under the limit, with which 8 MiB is enough for about 90.
 constexpr size_t kParts = 16;
 
 std::atomic<size_t> locked_bytes{0};
