@@ -22,6 +22,8 @@ block_until_ready = _jax.batched_block_until_ready
 _Semantics = _jax.HostBufferSemantics
 _aval = functools.lru_cache(maxsize=4096)(core.ShapedArray)
 _sharding = functools.cache(jax.sharding.SingleDeviceSharding)
+# Newer result handlers never check, and have no such argument.
+_SKIP_CHECKS = (True,) if "_skip_checks" in (_jax.array_result_handler.__doc__ or "") else ()
 
 
 def make_cpu_client(num_devices: int) -> Client:
@@ -111,7 +113,7 @@ def make_runner(
 ) -> Runner:
     """A function that launches `executable`. With `wait`, it returns when the launch is over."""
     handlers = [
-        _jax.array_result_handler(_aval(*output), _sharding(device), True, True)
+        _jax.array_result_handler(_aval(*output), _sharding(device), True, *_SKIP_CHECKS)
         for output in outputs
     ]
     execute = executable.execute_sharded
