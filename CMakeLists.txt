@@ -4,19 +4,29 @@ project(weft LANGUAGES CXX)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 
-# Sets `variable` to the folder of an installed Python package, without importing it.
-function(find_python_package variable package)
+# Copies `folder` of an installed Python package to `imported/name` in the build folder. pip installs
+# build requirements under a new path each time, which would defeat ccache.
+set(IMPORTED ${CMAKE_CURRENT_BINARY_DIR}/imported)
+function(import_from_python name package folder)
   execute_process(
     COMMAND ${Python_EXECUTABLE} -c
             "import importlib.util as u; print(u.find_spec('${package}').submodule_search_locations[0])"
-    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-  set(${variable} ${folder} PARENT_SCOPE)
+    OUTPUT_VARIABLE root OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  file(REMOVE_RECURSE ${IMPORTED}/${name})
+  file(COPY ${root}/${folder}/ DESTINATION ${IMPORTED}/${name} NO_SOURCE_PERMISSIONS)
 endfunction()
 
-find_python_package(NANOBIND_DIR nanobind)
-find_python_package(JAXLIB_DIR jaxlib)
-find_python_package(PJRT_DIR xla_plugins.xla_cpu_pjrt)
-find_package(nanobind CONFIG REQUIRED PATHS ${NANOBIND_DIR}/cmake NO_DEFAULT_PATH)
+import_from_python(nanobind nanobind .)
+import_from_python(ffi jaxlib include)
+import_from_python(pjrt xla_plugins.xla_cpu_pjrt include)
+set(nanobind_DIR ${IMPORTED}/nanobind/cmake)
+find_package(nanobind CONFIG REQUIRED)
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
+endif()
+add_compile_options(-ffile-prefix-map=${PROJECT_SOURCE_DIR}=.)
 
 add_subdirectory(plugin)
 
@@ -51,7 +61,7 @@ nanobind_add_module(
   plugin/runtime/queue.cc
   plugin/runtime/shape.cc)
 target_link_libraries(_native PRIVATE weft_core)
-target_include_directories(_native SYSTEM PRIVATE ${JAXLIB_DIR}/include ${PJRT_DIR}/include)
+target_include_directories(_native SYSTEM PRIVATE ${IMPORTED}/ffi ${IMPORTED}/pjrt)
 target_link_options(_native PRIVATE
                     LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/plugin/python/exports.map)
 # Headers take most of the compile time, so files are compiled together. These three declare

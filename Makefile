@@ -1,24 +1,28 @@
-# Every target makes its own virtual environment first. None needs root, but tests of networks,
-# containers and RDMA skip without it.
+# Every target makes its own virtual environment first. None needs root, but tests of networks
+# and containers skip without it.
 PYTHON ?= python3
 VENV ?= .venv
-# Extra requirements, such as JAX="jax==0.10.2".
+# The JAX to install, such as JAX=jax==0.10.2.
 JAX ?= jax
+INSTALL ?= $(BIN)/python -m pip install --quiet --no-compile
 PYTEST_ARGS ?=
 
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest $(PYTEST_ARGS)
-SOURCES := pyproject.toml CMakeLists.txt \
-	$(shell find plugin jax_plugins coordinator -type f -not -path 'plugin/tests/*' -not -name '*.pyc')
-NATIVE := $(shell find plugin examples tests benchmarks -name '*.cc' -o -name '*.c' -o -name '*.h')
+SOURCES := pyproject.toml CMakeLists.txt $(shell find plugin jax_plugins coordinator -type f \
+	-not -path 'plugin/tests/*' -not -name '*.pyc' -not -name '*_pb2*')
+NATIVE = $(shell find $(wildcard plugin examples tests benchmarks) -name '*.cc' -o -name '*.[ch]')
 EXTRAS = $(BIN)/python -c "import tomllib; \
 	extras = tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']; \
 	print(*(r for e in '$(1)'.split() for r in extras[e] if 'jax-weft' not in r), sep='\n')"
 
-.PHONY: demo test test-install test-compose test-rdma test-sanitizers lint bench clean
+.PHONY: demo env test test-install test-compose test-rdma test-sanitizers lint typecheck bench \
+	clean always
 
 demo: $(VENV)/.weft
 	$(BIN)/weft-run -n 2 examples/hello.py
+
+env: $(VENV)/.weft $(VENV)/.test $(VENV)/.lint
 
 test: $(VENV)/.weft $(VENV)/.test
 	$(PYTEST) -n 2 --dist loadgroup -m "not install and not compose and not rdma"
@@ -30,11 +34,17 @@ test-sanitizers:
 	plugin/tests/run.sh address
 	plugin/tests/run.sh thread
 
-lint: $(VENV)/.weft $(VENV)/.lint
+lint: typecheck
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+# mypy reads the tree, so it needs the generated stubs there.
+typecheck: $(VENV)/.weft $(VENV)/.lint
+	cd $(VENV)/lib/python*/site-packages && \
+		find jax_plugins/weft -name '*_pb2.pyi' -exec cp --parents {} "$(CURDIR)" ';' && \
+		cp weft_coordinator/*_pb2.pyi weft_coordinator/*_grpc.py "$(CURDIR)/coordinator/weft_coordinator"
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 bench: $(VENV)/.weft $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py
@@ -42,14 +52,22 @@ bench: $(VENV)/.weft $(VENV)/.bench
 clean:
 	rm -rf $(VENV) build
 
-$(BIN)/python:
+$(VENV)/.venv:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit( \
+		"weft needs Python 3.11 or newer. Choose one with: make PYTHON=python3.13")'
 	$(PYTHON) -m venv $(VENV)
+	@touch $@
 
-$(VENV)/.weft: $(SOURCES) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet "$(JAX)" .
-	touch $@
+# Changes when JAX does.
+$(VENV)/.jax: always | $(VENV)/.venv
+	@echo "$(JAX)" | cmp -s - $@ || echo "$(JAX)" > $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(VENV)/.weft
-	$(call EXTRAS,$* $(if $(filter test,$*),examples)) > $@.txt
-	$(BIN)/python -m pip install --quiet "$(JAX)" -r $@.txt
-	touch $@
+$(VENV)/.weft: $(SOURCES) $(VENV)/.jax
+	@echo "Building weft into $(VENV). The first time takes a few minutes."
+	$(INSTALL) "$(JAX)" .
+	@touch $@
+
+$(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/.jax | $(VENV)/.weft
+	@$(call EXTRAS,$* $(if $(filter test,$*),examples)) > $@.txt
+	$(INSTALL) "$(JAX)" -r $@.txt
+	@touch $@
