@@ -6,14 +6,18 @@ import threading
 
 import click
 
-from weft_coordinator.client import CoordinatorError
+from weft_coordinator.client import DEFAULT_PORT, CoordinatorError
 from weft_coordinator.server import Server
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("--host", default="::", show_default=True, help="The address to listen on.")
 @click.option(
-    "--port", default=7171, type=click.IntRange(0, 65535), show_default=True, help="0 picks one."
+    "--port",
+    default=DEFAULT_PORT,
+    type=click.IntRange(0, 65535),
+    show_default=True,
+    help="0 picks one.",
 )
 def main(host: str, port: int) -> None:
     """Runs a coordinator for weft jobs that set WEFT_COORDINATOR to its address.

@@ -11,6 +11,7 @@ from weft_coordinator import coordinator_pb2_grpc as rpc
 from weft_coordinator.job import MAX_TOPOLOGY_BYTES
 from weft_coordinator.secret import credential
 
+DEFAULT_PORT = 7171
 # How long a coordinator may take to come up, or a firewall may stay silent.
 CONNECT_SECONDS = 30.0
 _REPORT_SECONDS = 30.0
@@ -88,5 +89,10 @@ class Client:
             return CoordinatorError(
                 f"the coordinator at {self._address} does not answer. Check that it is running "
                 "and that no firewall blocks its port (WEFT_PORTS chooses the ports)."
+            )
+        if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+            return CoordinatorError(
+                f"{self._address} is not a weft coordinator. It may be JAX's, which is another "
+                "service on another port."
             )
         return CoordinatorError(f"the coordinator at {self._address} says: {error.details()}")

@@ -85,7 +85,7 @@ class Service:
             jobs = [
                 job
                 for (owner, name), job in self._jobs.items()
-                if hmac.compare_digest(owner, shown) and request.job in ("", name)
+                if hmac.compare_digest(owner, shown) and name.startswith(request.job)
             ]
         if not jobs:
             raise Refusal(grpc.StatusCode.NOT_FOUND, "no job with this secret has joined")

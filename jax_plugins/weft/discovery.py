@@ -21,16 +21,26 @@ class Job:
     coordinator: str
     topology: pb.Topology
     keys: bytes = dataclasses.field(repr=False)
+    jax_coordinator: str = ""  # What jax.distributed.initialize was given.
 
 
 def announce(job: Job) -> int:
     """Returns the note's file descriptor."""
-    parts = [job.coordinator.encode(), job.topology.SerializeToString(), job.keys]
+    from jax_plugins.weft.compat import distributed  # Reading notes needs no JAX.
+
+    jax_coordinator = job.jax_coordinator or distributed.coordinator_address() or ""
+    topology = job.topology.SerializeToString()
+    parts = [job.coordinator.encode(), topology, job.keys, jax_coordinator.encode()]
     descriptor = os.memfd_create(_NAME, os.MFD_CLOEXEC)
     os.fchmod(descriptor, 0o600)
     with open(descriptor, "w", closefd=False) as note:
         json.dump([base64.b64encode(part).decode() for part in parts], note)
     return descriptor
+
+
+def _read(note: Path) -> Job:
+    coordinator, topology, keys, jax = map(base64.b64decode, json.loads(note.read_text()))
+    return Job(coordinator.decode(), pb.Topology.FromString(topology), keys, jax.decode())
 
 
 def local_jobs() -> list[Job]:
@@ -45,8 +55,6 @@ def local_jobs() -> list[Job]:
             for descriptor in (process / "fd").iterdir():
                 with contextlib.suppress(FileNotFoundError):
                     if os.readlink(descriptor) == f"/memfd:{_NAME} (deleted)":
-                        note = json.loads(descriptor.read_text())
-                        coordinator, topology, keys = map(base64.b64decode, note)
-                        job = Job(coordinator.decode(), pb.Topology.FromString(topology), keys)
+                        job = _read(descriptor)
                         jobs[job.topology.job] = job
     return list(jobs.values())

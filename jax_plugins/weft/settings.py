@@ -107,7 +107,8 @@ _FIELDS = {f"WEFT_{field.name.upper()}": field for field in dataclasses.fields(S
 NAMES = tuple(_FIELDS)
 
 
-def _given(environment: Mapping[str, str]) -> dict[str, str]:
+def given(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """The WEFT_* variables that have a value, by upper-case name."""
     return {
         name.upper(): value.strip()
         for name, value in sorted(environment.items(), reverse=True)
@@ -118,7 +119,7 @@ def _given(environment: Mapping[str, str]) -> dict[str, str]:
 def read(environment: Mapping[str, str] = os.environ) -> Settings:
     """Raises WeftError for a bad value."""
     values = {}
-    for name, text in _given(environment).items():
+    for name, text in given(environment).items():
         if field := _FIELDS.get(name):
             try:
                 values[field.name] = field.metadata["parse"](text)
@@ -129,13 +130,13 @@ def read(environment: Mapping[str, str] = os.environ) -> Settings:
 
 
 def is_set(name: str, environment: Mapping[str, str] = os.environ) -> bool:
-    return name in _given(environment)
+    return name in given(environment)
 
 
 def unknown_names(environment: Mapping[str, str] = os.environ) -> list[str]:
     """A message for each WEFT_* variable that is no setting."""
     messages = []
-    for name in _given(environment):
+    for name in given(environment):
         if name not in _FIELDS and not name.startswith(_OTHER_PREFIXES):
             close = difflib.get_close_matches(name, NAMES, n=1, cutoff=0.75)
             hint = f" Did you mean {close[0]}?" if close else ""

@@ -1,16 +1,42 @@
 """The `pjrt_inspect` command line. Each subcommand imports its work late, so --help is quick."""
 
+import contextlib
 import json
 import sys
+import time
+from collections.abc import Callable
+from typing import Any
 
 import click
 
+from jax_plugins.weft.errors import WeftError
 from jax_plugins.weft.inspect.plugin.options import OptionValue, parse_option
+from jax_plugins.weft.settings import MAX_TIMEOUT
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 def main() -> None:
-    """Find out what a PJRT plugin can do, and why it doesn't work."""
+    """Look into a PJRT plugin, this host, or a running weft job."""
+
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+
+
+def _seconds_option(name: str, default: float, help_: str) -> Callable[[Any], Any]:
+    def check(context: click.Context, parameter: click.Parameter, value: float) -> float:
+        if not 0 < value <= MAX_TIMEOUT:
+            raise click.BadParameter("give a number of seconds, above 0 and up to a year")
+        return value
+
+    return click.option(
+        name,
+        type=float,
+        default=default,
+        callback=check,
+        show_default=True,
+        metavar="SECONDS",
+        help=help_,
+    )
 
 
 def _parse_options(
@@ -33,15 +59,8 @@ def _parse_options(
     callback=_parse_options,
     help='A client option. 2, 0.5, true and [0,1] are typed; "2" and other text are strings.',
 )
-@click.option(
-    "--timeout",
-    type=click.FloatRange(min=0, min_open=True),
-    default=60,
-    show_default=True,
-    metavar="SECONDS",
-    help="How long one call into the plugin may take.",
-)
-@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@_seconds_option("--timeout", 60, "How long one call into the plugin may take.")
+@_json_option
 def plugin(
     path: str | None, options: dict[str, OptionValue], timeout: float, as_json: bool
 ) -> None:
@@ -57,6 +76,74 @@ def plugin(
         click.echo(json.dumps(report, indent=2))
     else:
         from jax_plugins.weft.inspect.plugin.render import render
+
+        render(report)
+    sys.exit(0 if report["ok"] else 1)
+
+
+@main.command()
+@click.argument("address", required=False)
+@click.option("--job", "job_id", default="", metavar="ID", help="Choose one of several jobs.")
+@click.option("--watch", is_flag=True, help="Repeat until the job ends, or Ctrl-C.")
+@_seconds_option("--interval", 2, "The pause between reports with --watch.")
+@_seconds_option("--timeout", 2, "How long a process may take to answer.")
+@click.option("--all", "everything", is_flag=True, help="Don't shorten long tables.")
+@_json_option
+def cluster(
+    address: str | None,
+    job_id: str,
+    watch: bool,
+    interval: float,
+    timeout: float,
+    everything: bool,
+    as_json: bool,
+) -> None:
+    """Show a running job: its processes, links and collectives, and who waits for whom.
+
+    On a host of the job it needs no arguments. Elsewhere, ADDRESS is the host:port of the job's
+    weft coordinator, and WEFT_TOKEN must hold its secret. The exit status is 1 if no job is found.
+    """
+    from jax_plugins.weft.inspect import display
+    from jax_plugins.weft.inspect.cluster.find import find_job
+    from jax_plugins.weft.inspect.cluster.render import render
+    from jax_plugins.weft.inspect.cluster.report import inspect_job
+
+    try:
+        job = find_job((address or "").strip(), job_id.strip().lower(), timeout)
+    except WeftError as error:
+        raise click.ClickException(error.problem) from None
+    console = display.console()
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            report = inspect_job(job, timeout)
+            if as_json:
+                click.echo(json.dumps(report, indent=None if watch else 2))
+            else:
+                with console:  # In one write, so that a terminal doesn't flicker.
+                    if watch:
+                        console.clear()
+                    render(report, console, everything)
+            if not watch or all(each["state"] == "gone" for each in report["processes"]):
+                break
+            time.sleep(interval)
+
+
+@main.command()
+@click.argument("coordinator", required=False, envvar="JAX_COORDINATOR_ADDRESS")
+@_json_option
+def host(coordinator: str | None, as_json: bool) -> None:
+    """Show this host's interfaces, RDMA ports, limits and settings, and what weft would choose.
+
+    COORDINATOR is the address that the job will give jax.distributed.initialize, which decides the
+    interface. Nothing is sent to it. The exit status is 1 if a job could not start here.
+    """
+    from jax_plugins.weft.inspect.host.report import inspect_host
+
+    report = inspect_host((coordinator or "").strip())
+    if as_json:
+        click.echo(json.dumps(report, indent=2))
+    else:
+        from jax_plugins.weft.inspect.host.render import render
 
         render(report)
     sys.exit(0 if report["ok"] else 1)

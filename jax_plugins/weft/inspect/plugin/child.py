@@ -1,6 +1,7 @@
 """The process that loads the plugin. Its arguments are the journal's descriptor and a request."""
 
 import json
+import os
 import resource
 import sys
 import threading
@@ -100,8 +101,11 @@ def main() -> None:
             started = start(request, journal)
         if started:
             probe_one_host(*started)
-    # A plugin's threads and destructors can still crash or hang, as they would under JAX.
     journal.write("finished")
+    if request["multi_host"]:
+        # At exit, one client may rightly wait for the other's process to end, which is this one.
+        os._exit(0)
+    # A plugin's threads and destructors can still crash or hang, as they would under JAX.
     journal.write("enter", threading.get_ident(), "the exit of the process")
 
 

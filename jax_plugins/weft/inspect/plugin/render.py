@@ -1,21 +1,18 @@
 """Prints a report as tables, with the findings last, where the eye lands."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from jax_plugins.weft.inspect import display
 from jax_plugins.weft.inspect.plugin.supervisor import Report
-
-_LEVEL_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold green"}
 
 
 def render(report: Report) -> None:
-    # A plugin's text is never read as markup.
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = display.console()
     if report["api_version"]:
         for table in (_plugin, _devices, _calls, _probes, _clients):
             if (built := table(report)).row_count:
@@ -23,22 +20,7 @@ def render(report: Report) -> None:
     if report["output"].strip() and not report["ok"]:
         console.print("The end of the plugin's output", style="bold")
         console.print(Text.from_ansi(report["output"].strip()), end="\n\n", soft_wrap=True)
-    for finding in report["findings"]:
-        level = Text(f"{finding['level']}:", _LEVEL_STYLES[finding["level"]])
-        # The terminal wraps these, so that a path or a setting can be copied whole.
-        console.print(level, finding["message"], soft_wrap=True)
-        if finding["fix"]:
-            console.print(Text("  fix:", "bold"), finding["fix"], soft_wrap=True)
-
-
-def _table(title: str, headers: list[str], rows: Iterable[Iterable[Any]]) -> Table:
-    table = Table(title=title, title_justify="left", title_style="bold", box=None, min_width=60)
-    table.show_header = any(headers)
-    for header in headers:
-        table.add_column(header, overflow="fold")
-    for row in rows:
-        table.add_row(*(cell if isinstance(cell, Text) else str(cell) for cell in row))
-    return table
+    display.print_findings(console, report["findings"])
 
 
 def _pairs(values: Mapping[str, Any] | None) -> str:
@@ -55,7 +37,7 @@ def _plugin(report: Report) -> Table:
     ]
     if client := report["client"]:
         rows.append(("platform", f"{client['platform']} ({client['platform_version']})"))
-    return _table("Plugin", ["", ""], rows)
+    return display.table("Plugin", ["", ""], rows)
 
 
 def _devices(report: Report) -> Table:
@@ -71,7 +53,7 @@ def _devices(report: Report) -> Table:
         ]
 
     headers = ["id", "kind", "process", "memories", "attributes", "memory statistics"]
-    return _table("Devices", headers, map(row, report["devices"]))
+    return display.table("Devices", headers, map(row, report["devices"]))
 
 
 def _calls(report: Report) -> Table:
@@ -85,7 +67,9 @@ def _calls(report: Report) -> Table:
         if call["status"] not in ("ok", "untried")
     ]
     headers = ["call", "status", "JAX needs it"]
-    table = _table(f"Calls: {', '.join(summary)}", headers, rows or [("none is missing", "", "")])
+    table = display.table(
+        f"Calls: {', '.join(summary)}", headers, rows or [("none is missing", "", "")]
+    )
     table.columns[0].no_wrap = table.columns[1].no_wrap = True
     return table
 
@@ -93,7 +77,7 @@ def _calls(report: Report) -> Table:
 def _probes(report: Report) -> Table:
     passed, failed = Text("ok", "green"), Text("failed", "bold red")
     rows = [(probe["name"], passed if probe["ok"] else failed) for probe in report["probes"]]
-    return _table("Probes", ["", ""], rows)
+    return display.table("Probes", ["", ""], rows)
 
 
 def _clients(report: Report) -> Table:
@@ -111,4 +95,4 @@ def _clients(report: Report) -> Table:
 
     headers = ["node_id", "process index", "own devices", "remote devices", "keys put", "keys read"]
     clients = report["multi_host"]["clients"] if report["multi_host"] else []
-    return _table("Two clients with num_nodes=2", headers, map(row, clients))
+    return display.table("Two clients with num_nodes=2", headers, map(row, clients))

@@ -1,0 +1,91 @@
+"""Finds the job that the user means.
+
+A job on this host is found by its processes' notes, which need no secret and no answer from
+process 0. Any other is described by its coordinator.
+"""
+
+from collections.abc import Iterator
+
+from jax_plugins.weft import discovery, network, settings
+from jax_plugins.weft.discovery import Job
+from jax_plugins.weft.errors import WeftError
+from jax_plugins.weft.inspect import addresses
+from weft_coordinator.client import DEFAULT_PORT, Client, CoordinatorError
+from weft_coordinator.secret import peer_keys
+
+_ON_A_HOST = (
+    "On any host of the job, `pjrt_inspect cluster` needs no address and no secret, and it prints "
+    "the coordinator's address."
+)
+
+
+def find_job(address: str, job_id: str, timeout: float) -> Job:
+    """`address` and `job_id` may be empty. Raises WeftError unless exactly one job fits."""
+    local = discovery.local_jobs()
+    fitting = [job for job in local if job.topology.job.startswith(job_id)]
+    if address:
+        host, port = addresses.parse(address)
+        names = addresses.aliases(host)
+        fitting = [
+            job
+            for job in fitting
+            if any(name in names and port in (None, own) for name, own in _places(job))
+        ]
+    if len(fitting) == 1:
+        return fitting[0]
+    if fitting:
+        raise WeftError(f"{len(fitting)} jobs are running here. Choose one:{_listing(fitting)}")
+    try:
+        return _describe(address, job_id, timeout)
+    except WeftError as error:
+        others = f"\nRunning on this host:{_listing(local)}" if local else ""
+        raise WeftError(error.problem + others) from None
+
+
+def _places(job: Job) -> Iterator[tuple[str, int | None]]:
+    """Each host and port by which someone might know the job."""
+    for coordinator in filter(None, (job.coordinator, job.jax_coordinator)):
+        host, _, port = coordinator.rpartition(":")
+        number = int(port) if port.isdigit() else None
+        yield host.strip("[]").lower(), number
+        if coordinator == job.jax_coordinator or job.topology.processes[0].address in host:
+            yield job.topology.processes[0].host.lower(), number
+            yield job.topology.processes[0].address, number
+    for process in job.topology.processes:
+        yield process.host.lower(), process.port
+        yield process.address, process.port
+
+
+def _listing(jobs: list[Job]) -> str:
+    return "".join(
+        f"\n  pjrt_inspect cluster --job {job.topology.job}  # {len(job.topology.processes)} "
+        f"processes; process 0 is pid {job.topology.processes[0].pid} on "
+        f"{job.topology.processes[0].host}"
+        for job in jobs
+    )
+
+
+def _describe(address: str, job_id: str, timeout: float) -> Job:
+    given = settings.given()
+    address = address or given.get("WEFT_COORDINATOR", "")
+    if not address:
+        which = f"weft job {job_id}" if job_id else "weft job"
+        raise WeftError(
+            f"no {which} is running on this host. A job shows once all of its processes (two or "
+            "more) have joined, and only to its own user, in its own container. For a job "
+            "elsewhere, give its coordinator's address."
+        )
+    if not (token := given.get("WEFT_TOKEN")):
+        raise WeftError(
+            f"no job on this host is at {address}, and asking its coordinator needs the job's "
+            f"secret. Set WEFT_TOKEN to the value that the job was started with. {_ON_A_HOST}"
+        )
+    host, port = addresses.parse(address)
+    coordinator = network.join_host_port(host, port or DEFAULT_PORT)
+    try:
+        with Client(coordinator, token) as client:
+            topology = client.describe(job_id, timeout)
+    except CoordinatorError as error:
+        guess = "" if port else f" Port {DEFAULT_PORT} is only weft-coordinator's default."
+        raise WeftError(f"{str(error).rstrip('.')}.{guess} {_ON_A_HOST}") from None
+    return Job(coordinator, topology, peer_keys(token, topology.job))

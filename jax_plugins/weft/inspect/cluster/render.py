@@ -1,0 +1,143 @@
+"""Prints a job's report. A long table keeps the rows that matter most."""
+
+import collections
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from jax_plugins.weft.inspect import display
+from jax_plugins.weft.inspect.cluster import diagnosis
+from jax_plugins.weft.inspect.cluster.report import Report
+from jax_plugins.weft.inspect.display import duration, size
+from weft_coordinator.job import name_processes
+
+_MOST_ROWS = 12
+_COLLECTIVES_EACH = 3
+_STYLES = {"running": "green", "finished": "green", "waiting": "yellow"}
+
+
+def render(report: Report, console: Console, everything: bool = False) -> None:
+    devices = sum(len(each["devices"]) for each in report["processes"])
+    console.print(
+        Text(f"Job {report['job']}", "bold"),
+        f"\n{len(report['processes'])} processes, {devices} devices, "
+        f"coordinator {report['coordinator']}\n",
+        soft_wrap=True,
+    )
+    most = None if everything else _MOST_ROWS
+    shown = _notable(report, most)
+    for table in (
+        _processes(report, shown),
+        _links(report, most),
+        _collectives(report, shown, most),
+        _waits(report, most),
+    ):
+        if table.row_count:
+            console.print(table, "")
+    display.print_findings(console, report["findings"])
+
+
+def _notable(report: Report, most: int | None) -> list[dict[str, Any]]:
+    """The causes of waits, and then the processes whose state is the rarest."""
+    causes = {index: place for place, index in enumerate(report["causes"])}
+    counts = collections.Counter(each["state"] for each in report["processes"])
+    ranked = sorted(
+        report["processes"], key=lambda p: (causes.get(p["index"], len(causes)), counts[p["state"]])
+    )
+    return sorted(ranked[:most], key=lambda each: each["index"])
+
+
+def _with_rest(table: Table, hidden: int) -> Table:
+    if hidden:
+        table.caption, table.caption_justify = f" and {hidden} more (--all shows them)", "left"
+    return table
+
+
+def _processes(report: Report, shown: list[dict[str, Any]]) -> Table:
+    def row(process: dict[str, Any]) -> list[Any]:
+        first, last = process["devices"][0], process["devices"][-1]
+        return [
+            process["index"],
+            process["host"],
+            process["address"],
+            process["pid"],
+            f"{first}{f'-{last}' * (last > first)} ({', '.join(process['device_kinds'])})",
+            Text(process["state"], _STYLES.get(process["state"], "bold red")),
+        ]
+
+    counts = collections.Counter(each["state"] for each in report["processes"])
+    title = "Processes: " + ", ".join(f"{count} {state}" for state, count in counts.most_common())
+    headers = ["process", "host", "address", "pid", "devices", "state"]
+    table = display.table(title, headers, map(row, shown))
+    return _with_rest(table, len(report["processes"]) - len(shown))
+
+
+def _links(report: Report, most: int | None) -> Table:
+    # Both ends report a link, if both answer.
+    links: dict[frozenset[int], dict[str, Any]] = {}
+    for link in report["links"]:
+        links.setdefault(frozenset((link["device"], link["peer"])), link)
+    if most is None or len(links) <= most:
+        rows: Iterable[list[Any]] = (
+            [
+                e["device"],
+                e["peer"],
+                e["transport"],
+                size(e["bytes_sent"]),
+                size(e["bytes_received"]),
+            ]
+            for e in links.values()
+        )
+        return display.table("Links", ["device", "peer", "transport", "sent", "received"], rows)
+    moved = collections.defaultdict(list)
+    for link in links.values():
+        moved[link["transport"]].append(link["bytes_sent"] + link["bytes_received"])
+    rows = ([name, len(each), size(sum(each))] for name, each in sorted(moved.items()))
+    return display.table("Links (--all shows each)", ["transport", "links", "moved"], rows)
+
+
+def _collectives(report: Report, shown: list[dict[str, Any]], most: int | None) -> Table:
+    by_process = collections.defaultdict(list)
+    for each in report["collectives"]:
+        by_process[each["process"]].append(each)
+    count = None if most is None else max(1, min(_COLLECTIVES_EACH, (most - 1) // len(shown)))
+
+    def rows() -> Iterator[list[Any]]:
+        for process in shown:
+            newest = sorted(by_process[process["index"]], key=lambda each: each["age_us"])
+            for each in reversed(newest[:count]):
+                state = each["state"]
+                yield [
+                    each["process"],
+                    each["device"],
+                    each["label"],
+                    duration(each["age_us"] / 1e6),
+                    Text(f"took {duration(each['duration_us'] / 1e6)}")
+                    if state == "done"
+                    else Text(state, "yellow" if state == "running" else "bold red"),
+                ]
+
+    headers = ["process", "device", "collective", "age", "state"]
+    return display.table("Latest collectives", headers, rows())
+
+
+def _waits(report: Report, most: int | None) -> Table:
+    owner = diagnosis.owners(report)
+    # A process has one row for each collective that its devices wait in.
+    groups = collections.defaultdict(list)
+    for wait in report["waits"]:
+        groups[wait["process"], wait["collective"]].append(wait)
+    causes, ranked = set(report["causes"]), []
+    for (process, collective), waits in groups.items():
+        peers = {owner[peer] for wait in waits for peer in wait["waiting_for"]}
+        peers = peers - {process} or peers
+        names = name_processes(sorted(peers, key=lambda each: (each not in causes, each)), 2)
+        row = [process, names, duration(max(wait["seconds"] for wait in waits)), collective]
+        ranked.append((causes.isdisjoint(peers), row))
+    # Those that wait directly for a cause come first.
+    rows = [row for _, row in sorted(ranked)[:most]]
+    table = display.table("Waits", ["process", "waits for", "time", "in"], rows)
+    return _with_rest(table, len(ranked) - len(rows))

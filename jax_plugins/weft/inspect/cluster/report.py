@@ -1,0 +1,121 @@
+"""Asks every process for its status, and merges the answers.
+
+A thread of the native library answers, so a process that holds the GIL still does.
+"""
+
+import collections
+import contextlib
+import json
+import resource
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from jax_plugins.weft import _native
+from jax_plugins.weft.discovery import Job
+from jax_plugins.weft.inspect.cluster import diagnosis
+from weft_coordinator import coordinator_pb2 as pb
+
+Report = dict[str, Any]
+_MOST_AT_ONCE = 1024
+
+
+def inspect_job(job: Job, timeout: float) -> Report:
+    """Takes about `timeout` seconds at most for each 1,024 processes that don't answer."""
+    with ThreadPoolExecutor(_sockets_allowed()) as pool:
+        statuses = list(pool.map(lambda each: _ask(each, job, timeout), job.topology.processes))
+    return merge(job, statuses)
+
+
+def _sockets_allowed() -> int:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return max(1, min(_MOST_AT_ONCE, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2))
+
+
+def _ask(process: pb.Process, job: Job, timeout: float) -> dict[str, Any]:
+    try:
+        status = _native.query_status(process.address, process.port, job.keys, float(timeout))
+    except RuntimeError as error:
+        return {"unanswered": str(error)}
+    return json.loads(status.decode(errors="replace"))
+
+
+def _state(status: dict[str, Any]) -> str:
+    if why := status.get("unanswered"):
+        # Its host answered for it, or something else has its port.
+        return "gone" if any(s in why for s in ("refused", "closed", "secret")) else "silent"
+    if status["failure"]:
+        return "failed"
+    if status["finished"]:
+        return "finished"
+    return "waiting" if any(map(_is_waiting, status["ranks"])) else "running"
+
+
+def merge(job: Job, statuses: list[dict[str, Any]]) -> Report:
+    """docs/pjrt-inspect.md describes the result."""
+    processes, first = [], 0
+    for process, status in zip(job.topology.processes, statuses, strict=True):
+        processes.append(
+            {
+                "index": process.index,
+                "host": process.host,
+                "address": process.address,
+                "port": process.port,
+                "pid": process.pid,
+                "devices": list(range(first, first + len(process.devices))),
+                "device_kinds": sorted({device.kind for device in process.devices}),
+                "state": _state(status),
+                "problem": status.get("unanswered") or status["failure"],
+            }
+        )
+        first += len(process.devices)
+    ranks = [
+        (process["index"], rank)
+        for process, status in zip(processes, statuses, strict=True)
+        for rank in status.get("ranks", [])
+    ]
+    report = {
+        "job": job.topology.job,
+        "coordinator": job.coordinator,
+        "requirements": dict(sorted(job.topology.requirements.items())),
+        "processes": processes,
+        "links": _links([rank for _, rank in ranks]),
+        "collectives": [each for index, rank in ranks for each in _collectives(index, rank)],
+        "waits": [_wait(index, rank) for index, rank in ranks if _is_waiting(rank)],
+    }
+    diagnosis.diagnose(report)
+    return report
+
+
+def _links(ranks: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A device's programs and its copies have separate connections to a peer. They count as one."""
+    totals: dict[tuple[int, int, str], collections.Counter[str]] = {}
+    for rank in ranks:
+        for link in rank["links"]:
+            key = rank["device"], link["peer"], link["transport"]
+            total = totals.setdefault(key, collections.Counter())
+            for count in ("bytes_sent", "bytes_received"):
+                total[count] += link[count]
+    return [
+        {"device": device, "peer": peer, "transport": transport, **total}
+        for (device, peer, transport), total in sorted(totals.items())
+    ]
+
+
+def _collectives(process: int, rank: dict[str, Any]) -> list[dict[str, Any]]:
+    return [{"process": process, "device": rank["device"], **each} for each in rank["collectives"]]
+
+
+def _is_waiting(rank: dict[str, Any]) -> bool:
+    return bool(rank["waiting_for"]) and rank["collectives"][-1]["state"] == "running"
+
+
+def _wait(process: int, rank: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "process": process,
+        "device": rank["device"],
+        "collective": rank["collectives"][-1]["label"],
+        "seconds": rank["waited_ms"] / 1000,
+        "waiting_for": sorted(set(rank["waiting_for"])),
+    }
