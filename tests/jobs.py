@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import cloudpickle
+import forkserver
 
 TESTS = Path(__file__).resolve().parent
 INITIALIZE = """
@@ -39,11 +40,25 @@ def clean_environment():
     return {name: value for name, value in os.environ.items() if not name.startswith(ignored)}
 
 
+def _spawn(prefix, script, env, out, err, fds):
+    return subprocess.Popen(
+        list(map(str, [*prefix, sys.executable, script, *fds])),
+        env=env,
+        cwd=script.parent,
+        stdin=subprocess.DEVNULL,
+        stdout=out,
+        stderr=err,
+        pass_fds=fds,
+    )
+
+
 class Processes:
     """`devices` has a count for each process; None leaves it to weft. `env` is one mapping for all,
-    or a list with one each. `hosts` are from tests/netns.py."""
+    or a list with one each. `hosts` are from tests/netns.py. For `forked`, see tests/forkserver.py."""
 
-    def __init__(self, source, devices=(1, 1), env=None, hosts=None, address=None, fds=None):
+    def __init__(
+        self, source, devices=(1, 1), env=None, hosts=None, address=None, fds=None, forked=False
+    ):
         self._folder = tempfile.TemporaryDirectory(prefix="weft-test-")
         self.folder = Path(self._folder.name)
         script = self.folder / "program.py"
@@ -60,20 +75,11 @@ class Processes:
                 **(env[rank] if isinstance(env, list) else env or {}),
             }
             own["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), own.get("PYTHONPATH")]))
-            extra = [fds[rank]] if fds else []
-            command = [*(hosts[rank].prefix if hosts else []), sys.executable, script, *extra]
+            own = {name: str(value) for name, value in own.items()}
+            prefix, extra = hosts[rank].prefix if hosts else [], [fds[rank]] if fds else []
+            start = forkserver.Forked if forked else _spawn
             with self._log(rank, "out").open("w") as out, self._log(rank, "err").open("w") as err:
-                self.processes.append(
-                    subprocess.Popen(
-                        list(map(str, command)),
-                        env={name: str(value) for name, value in own.items()},
-                        cwd=self.folder,
-                        stdin=subprocess.DEVNULL,
-                        stdout=out,
-                        stderr=err,
-                        pass_fds=extra,
-                    )
-                )
+                self.processes.append(start(prefix, script, own, out, err, extra))
 
     def _log(self, rank, kind):
         return self.folder / f"{rank}.{kind}"
@@ -112,9 +118,9 @@ class Processes:
     def __enter__(self):
         return self
 
-    def __exit__(self, kind, *_):
-        if kind is not None:
-            print(self.logs())
+    def __exit__(self, kind, error=None, _=None):
+        if error is not None:
+            error.add_note(self.logs())
         for each in reversed(self.processes):
             each.kill()
             each.wait()
@@ -122,10 +128,10 @@ class Processes:
 
 
 class Script(Processes):
-    """`source` runs after jax.distributed.initialize, with RANK and SIZE set."""
+    """`prelude` and `source` run after jax.distributed.initialize, with RANK and SIZE set."""
 
-    def __init__(self, source, *args, **options):
-        super().__init__(INITIALIZE + textwrap.dedent(source), *args, **options)
+    def __init__(self, source, *args, prelude="", **options):
+        super().__init__(INITIALIZE + prelude + textwrap.dedent(source), *args, **options)
 
 
 class Failure(AssertionError):

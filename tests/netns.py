@@ -94,10 +94,20 @@ class Host:
 class Network:
     """The hosts and the switch between them. Made by `network`."""
 
-    def __init__(self, switch, hosts):
+    def __init__(self, stack, switch, hosts):
+        self._stack = stack
         self._switch = switch
         self._drops = set()
         self.hosts = hosts
+
+    def container(self, host, shm_bytes):
+        """A host that differs from `host` only in having a /dev/shm of its own."""
+        script = f"mount -t tmpfs -o size={shm_bytes} tmpfs /dev/shm && echo && exec cat"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        holder = subprocess.Popen([*host.prefix, "sh", "-c", script], **pipes)
+        assert self._stack.enter_context(holder).stdout.readline()
+        enter = ["nsenter", f"--target={holder.pid}", "--net", "--uts", "--mount"]
+        return dataclasses.replace(host, prefix=enter)
 
     def shape(self, rate):
         """Limits what each host receives to `rate`, in tc's units: "100mbit", "1gbit"."""
@@ -204,7 +214,7 @@ def network(count, *, family="ipv4", decoy=False, hostnames=None, etc_hosts=None
             )
             (folder / "resolv.conf").touch()
 
-        net = Network(switch, hosts)
+        net = Network(stack, switch, hosts)
         if rate:
             net.shape(rate)
         yield net

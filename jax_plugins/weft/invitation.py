@@ -1,4 +1,7 @@
-"""How process 0 tells the others where to join, through JAX's key-value store."""
+"""How process 0 tells the others where to join, and hears of those that can't.
+
+Both go through JAX's key-value store.
+"""
 
 import collections
 import dataclasses
@@ -11,6 +14,7 @@ from jax_plugins.weft.errors import WeftError, log
 _WARNING_SECONDS = 30
 # The store's wait can't be interrupted, so it is taken in pieces.
 _PIECE_MS = 1000
+_GLANCE_MS = 50
 
 # JAX may close its backends and open them again. Keys can't be reused.
 _openings: collections.Counter[int] = collections.Counter()
@@ -25,14 +29,34 @@ class Invitation:
     failure: str = ""  # Why process 0 could not start.
 
 
+@dataclasses.dataclass
+class Apology:
+    """From a process other than 0 that could not start."""
+
+    index: int
+    host: str
+    failure: str
+
+
 class Mailbox:
     def __init__(self, store: _native.Store, process_index: int) -> None:
         self._store = store
         _openings[process_index] += 1
         self._key = f"weft/invitation/{_openings[process_index]}"
+        self._apology_key = f"weft/apology/{_openings[process_index]}"
 
     def post(self, invitation: Invitation) -> None:
         self._store.put(self._key, json.dumps(dataclasses.asdict(invitation)))
+
+    def apologize(self, apology: Apology) -> None:
+        """The store keeps only the first, and raises RuntimeError for the rest."""
+        self._store.put(self._apology_key, json.dumps(dataclasses.astuple(apology)))
+
+    def apology(self) -> Apology | None:
+        try:
+            return Apology(*json.loads(self._store.get(self._apology_key, _GLANCE_MS)))
+        except RuntimeError:
+            return None
 
     def wait(self, timeout: float) -> Invitation:
         start = time.monotonic()

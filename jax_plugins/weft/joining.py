@@ -1,9 +1,13 @@
 """Joining a job of several processes."""
 
+import contextlib
 import json
 import os
 import secrets
 import socket
+import threading
+import time
+from collections.abc import Iterator
 
 import jaxlib
 
@@ -11,7 +15,7 @@ from jax_plugins.weft import __version__, _native, discovery, network
 from jax_plugins.weft.compat import distributed
 from jax_plugins.weft.drivers.driver import Driver
 from jax_plugins.weft.errors import WeftError, log
-from jax_plugins.weft.invitation import Invitation, Mailbox
+from jax_plugins.weft.invitation import Apology, Invitation, Mailbox
 from jax_plugins.weft.settings import Settings
 from weft_coordinator import Client, CoordinatorError, Server
 from weft_coordinator import coordinator_pb2 as pb
@@ -21,6 +25,9 @@ from weft_coordinator.secret import peer_keys
 # Starting up takes seconds on a busy host, however short the collectives' timeout is.
 _SHORTEST_WAIT = 10.0
 _REPORT_WAIT = 2.0
+# Longer than process 0 takes to name a process that doesn't connect to it.
+_FORMING_WAIT = 45.0
+_POLL = 0.25
 
 
 class Joiner:
@@ -31,7 +38,6 @@ class Joiner:
         self._count = count
         self._self = pb.Process(index=index, host=socket.gethostname(), pid=os.getpid())
         self._invitation: Invitation | None = None
-        self._called = False
         self._server: Server | None = None
         self._notice: int | None = None
 
@@ -56,8 +62,9 @@ class Joiner:
             "WEFT_TRANSPORT": settings.transport,
         }
         token = self._token(settings.token)
-        self._called = True
-        topology = self._call(token, wait, pb.JoinRequest(requirements=requirements))
+        with self._relaying_apologies(token):
+            request = pb.JoinRequest(process=self._self, requirements=requirements)
+            topology = self._call(token, wait, request)
         _check_transports(topology, settings.transport, self._self.index)
         keys = peer_keys(token, invitation.job)
         machines: dict[str, int] = {}
@@ -75,18 +82,18 @@ class Joiner:
         ]
         forced = None if settings.transport == "auto" else _native.Transport[settings.transport]
         node = _native.Node(processes, self._self.index, endpoint, keys, forced, settings.timeout)
+        self._wait_until_formed(node, wait)
         self._notice = discovery.announce(discovery.Job(invitation.coordinator, topology, keys))
         return node, topology
 
-    def report(self, error: Exception, token: str | None) -> None:
+    def report(self, error: BaseException, token: str | None = None) -> None:
         """Tells the others that this process can't start, so that they don't wait for it."""
-        failure = str(error).removeprefix("weft: ")
+        failure = str(error).removeprefix("weft: ") or type(error).__name__
         try:
-            if self._invitation is None and self._self.index == 0:
+            if self._self.index != 0:
+                self._mailbox.apologize(Apology(self._self.index, self._self.host, failure))
+            elif self._invitation is None:
                 self._mailbox.post(Invitation(failure=f"({self._self.host}) {failure}"))
-            elif not self._called:
-                self._invitation = self._invitation or self._mailbox.wait(_SHORTEST_WAIT)
-                self._call(self._token(token), _REPORT_WAIT, pb.JoinRequest(failure=failure))
         except RuntimeError as reply:
             log.debug("reported a failure to start: %s", reply)
 
@@ -96,6 +103,39 @@ class Joiner:
         if self._notice is not None:
             os.close(self._notice)
         self._server = self._notice = None
+
+    @contextlib.contextmanager
+    def _relaying_apologies(self, token: str) -> Iterator[None]:
+        """Process 0 speaks to the coordinator for one that can't, having no route or no secret."""
+        done = threading.Event()
+
+        def relay() -> None:
+            while not done.wait(_POLL):
+                if apology := self._mailbox.apology():
+                    process = pb.Process(index=apology.index, host=apology.host)
+                    request = pb.JoinRequest(process=process, failure=apology.failure)
+                    with contextlib.suppress(WeftError):
+                        self._call(token, _REPORT_WAIT, request)
+                    return
+
+        thread = threading.Thread(target=relay, name="weft-apologies", daemon=True)
+        if self._self.index == 0:
+            thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            if thread.is_alive():
+                thread.join()
+
+    def _wait_until_formed(self, node: _native.Node, wait: float) -> None:
+        """JAX opens `cpu` next, which would wait minutes for a process that fails at this step."""
+        deadline = time.monotonic() + max(wait, _FORMING_WAIT)
+        while not _is_formed(node):
+            if self._self.index == 0 and (apology := self._mailbox.apology()):
+                node.fail(apology.index, f"could not start: {apology.failure}")
+            if time.monotonic() > deadline:
+                raise WeftError("process 0 stopped responding while the job was forming.")
 
     def _listen(self, settings: Settings, address: str) -> _native.Endpoint:
         own = self._self
@@ -145,7 +185,6 @@ class Joiner:
         assert self._invitation is not None
         request.job, request.num_processes = self._invitation.job, self._count
         request.timeout_seconds = wait
-        request.process.CopyFrom(self._self)
         try:
             with Client(self._invitation.coordinator, token) as client:
                 return client.join(request, log.warning)
@@ -154,6 +193,21 @@ class Joiner:
             raise WeftError(
                 f"process {self._self.index} could not join the job {where}".rstrip() + f": {error}"
             ) from None
+
+
+def _is_formed(node: _native.Node) -> bool:
+    try:
+        return node.wait_until_formed(_POLL)
+    except RuntimeError as error:
+        raise WeftError(error) from None
+
+
+def _has_rdma_adapter() -> bool:
+    try:
+        _native.describe_rdma_ports()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _check_transports(topology: pb.Topology, transport: str, index: int) -> None:
@@ -173,6 +227,6 @@ def _check_transports(topology: pb.Topology, transport: str, index: int) -> None
         raise WeftError(f"WEFT_TRANSPORT=rdma, but {why}")
     if apart and index == 0:
         # No RDMA anywhere is the usual case, and no news.
-        expected = len(without) < len(topology.processes) or "no active" in why.lower()
+        expected = len(without) < len(topology.processes) or _has_rdma_adapter()
         names = name_processes(each.index for each in without)
         (log.warning if expected else log.info)("using TCP for %s, since %s", names, why)

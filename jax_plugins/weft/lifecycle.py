@@ -11,13 +11,14 @@ import functools
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from jax_plugins.weft import _native
 from jax_plugins.weft.compat import distributed
-from jax_plugins.weft.errors import log
+from jax_plugins.weft.errors import WeftError, log
 
 if TYPE_CHECKING:
     from jax_plugins.weft.backend import Backend
@@ -26,11 +27,18 @@ if TYPE_CHECKING:
 _DRAIN_AFTER_FAILURE = 1.0
 # How long a process 0 that could not start stays, so that the others can hear why.
 _STAY_AFTER_REFUSAL = 2.0
+# Ctrl-C usually goes to every process. Each gets this long to see its own before it hears of ours.
+_CTRL_C_SPREAD = 0.6
 _POLL = 0.1
+# Only a signal gets the main thread out of a sleep or a blocking call.
+_INTERRUPT = signal.SIGRTMAX - 3
+# How long the main thread gets to take it. One that is in a long native call won't.
+_INTERRUPT_WAIT = 1.0
 
 backends: list["Backend"] = []
-_pid = os.getpid()
+_pid = 0
 _exiting = False
+_interrupted = threading.Event()  # The program has been stopped by an exception.
 
 
 def adopt(backend: "Backend") -> None:
@@ -40,14 +48,45 @@ def adopt(backend: "Backend") -> None:
 
 
 def watch(node: _native.Node) -> None:
-    node.on_closing(_follow_process_zero)
+    """Ends this process when another has ended the job with an error."""
+
+    def interrupt(*_: object) -> None:
+        _interrupted.set()
+        if not _exiting:
+            raise WeftError(f"the job has failed: {backends[-1].status()['failure']}")
+
+    def follow(urgent: bool) -> None:
+        if not urgent and (_interrupted.is_set() or _exiting):
+            return
+        if not urgent and signal.getsignal(_INTERRUPT) is interrupt:
+            signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
+            if _interrupted.wait(_INTERRUPT_WAIT):
+                return
+        if not _exiting:
+            log.error("exiting, since the job has failed and JAX would soon abort this process")
+            node.linger()
+            _exit_now(None)
+
+    with contextlib.suppress(ValueError):  # Only the main thread can set a handler.
+        signal.signal(_INTERRUPT, interrupt)
+    node.on_closing(follow)
 
 
 @functools.cache
 def _install() -> None:
+    global _pid
+    _pid = os.getpid()
     # Handlers run last in, first out, so this one runs before JAX's.
     atexit.register(_begin_exit)
     distributed.intercept_shutdown(_shutdown)
+    sys.excepthook = functools.partial(_on_exception, sys.excepthook)
+
+
+def _on_exception(show: Callable[..., object], *details: Any) -> None:
+    """Tells the job at once, since threads and other exit handlers can hold up `_begin_exit`."""
+    show(*details)
+    if os.getpid() == _pid and (error := _uncaught()):
+        _announce(error)
 
 
 def _uncaught() -> BaseException | None:
@@ -68,20 +107,25 @@ def _exit_now(error: BaseException | None) -> NoReturn:
     os._exit(1)
 
 
-def _follow_process_zero() -> None:
-    if not _exiting:
-        log.error("exiting, since process 0 is about to, and JAX would then abort this process")
-        _exit_now(None)
-
-
-def _fail(error: BaseException) -> None:
+def _announce(error: BaseException) -> list["Backend"]:
+    """Fails the jobs that the error ends, and returns their backends."""
     interrupted = isinstance(error, KeyboardInterrupt)
+    is_news = not _interrupted.is_set()
+    _interrupted.set()
     what = "was interrupted." if interrupted else f"raised {type(error).__name__}: {error}"
     running = [each for each in backends if each.started and (each.has_peers or interrupted)]
     for backend in running:
-        backend.node.fail(what.encode(errors="replace").decode())
+        if interrupted and is_news:
+            with contextlib.suppress(KeyboardInterrupt):
+                backend.node.wait_for_ending(_CTRL_C_SPREAD)
+        backend.node.fail(backend.process_index, what.encode(errors="replace").decode())
+        backend.node.close()
+    return running
+
+
+def _fail(error: BaseException) -> None:
+    for backend in _announce(error):
         distributed.forget_pending_effects()
-    for backend in running:
         if not backend.client.drain(_DRAIN_AFTER_FAILURE):
             backend.node.linger()
             _exit_now(error)

@@ -26,12 +26,12 @@ Node::Node(Topology topology, std::unique_ptr<Switchboard> switchboard, Fabric::
     : topology_(std::move(topology)),
       timeout_(timeout),
       crowded_(IsCrowded(topology_)),
-      fabric_(topology_, options),
+      fabric_(topology_, options, timeout),
       job_(topology_, [this] { fabric_.WakeAll(); }),
       switchboard_(std::move(switchboard)) {
   if (switchboard_ == nullptr) return;
   if (topology_.self() == 0) {
-    hub_ = std::make_unique<Hub>(topology_);
+    hub_ = std::make_unique<Hub>(topology_, timeout);
     auto [mine, hubs] = SocketPair();
     hub_->Admit(0, std::move(hubs));
     job_.Connect(std::move(mine));
@@ -70,6 +70,7 @@ void Node::Leave(bool explicitly) {
 }
 
 void Node::Linger(Duration limit) {
+  if (hub_ && job_.failure()) job_.Close();
   job_.Flush();
   if (hub_) hub_->Outlive(limit);
 }

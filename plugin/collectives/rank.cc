@@ -202,7 +202,9 @@ MutableBytes Rank::Scratch(size_t size) {
 }
 
 void Rank::CloseLinks() {
-  for (auto& [peer, channel] : channels_) channel.link().CloseSend();
+  for (auto& [peer, channel] : channels_) {
+    if (!topology_.is_local(peer)) channel.link().CloseSend();
+  }
 }
 
 std::string Rank::Status() const {

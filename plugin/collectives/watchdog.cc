@@ -12,6 +12,9 @@ constexpr Duration kWarningInterval = 30s;
 constexpr Duration kNewsDelay = 1s;
 // What a process sent before it left may still be on its way for this long.
 constexpr Duration kLastWords = 3s;
+// A device that can't tell whose fault its wait is leaves this long for one that can to speak
+// first.
+constexpr Duration kBetterAccount = 1800ms;
 constexpr size_t kPeersReported = 16;
 
 }  // namespace
@@ -28,10 +31,11 @@ Watchdog::Watchdog(Job& job, const Topology& topology, const Activity& activity,
 
 void Watchdog::CheckNews() {
   if (job_.epoch() == 0) return;
-  if (std::optional<Error> failure = job_.failure()) throw *failure;
+  // The launch's own cause comes first, since the job may have failed only because of it.
   if (std::optional<std::string> cause = job_.WhyAborted(activity_.tag.launch)) {
-    throw Error(Code::kAborted, *cause);
+    Raise(Error(Code::kAborted, *cause));
   }
+  if (std::optional<Error> failure = job_.failure()) Raise(*failure);
 }
 
 void Watchdog::Waiting(const std::vector<int>& peers) {
@@ -59,19 +63,21 @@ void Watchdog::Waiting(const std::vector<int>& peers) {
     stall_ = std::move(stall);
   }
 
-  const auto gone =
-      std::ranges::find_if(peers, [&](int peer) { return job_.HasLeft(topology_.owner(peer)); });
+  const auto gone = std::ranges::find_if(peers, [&](int peer) {
+    return !topology_.is_local(peer) && job_.HasLeft(topology_.owner(peer));
+  });
   if (gone != peers.end() && (deserted_ += since_report) > kLastWords) {
     Deserted(topology_.owner(*gone));
   }
-  if (waited_ >= timeout_) {
-    Fail(Error(Code::kDeadlineExceeded, "no progress for ", WholeSeconds(waited_), " s. ",
-               Culprit(peers), " If that is expected, raise WEFT_TIMEOUT."));
+  if (waited_ >= timeout_ && (FindBlame() || waited_ >= timeout_ + kBetterAccount)) {
+    Fail(Error(Code::kDeadlineExceeded, "no progress for ", WholeSeconds(waited_),
+               " s: ", Culprit(peers), " If that is expected, raise WEFT_TIMEOUT."));
   }
   if (waited_ >= next_warning_) {
     next_warning_ += kWarningInterval;
-    Log(LogLevel::kWarning, *activity_.label, " has waited ", WholeSeconds(waited_), " s. ",
-        Culprit(peers), " It gives up after ", WholeSeconds(timeout_), " s (WEFT_TIMEOUT).");
+    Log(LogLevel::kWarning, *activity_.label, " has waited ", WholeSeconds(waited_),
+        " s: ", Culprit(peers), " It gives up after ", WholeSeconds(timeout_),
+        " s (WEFT_TIMEOUT).");
   }
 }
 
@@ -83,21 +89,21 @@ void Watchdog::EndWait() {
   stall_ = {};
 }
 
+std::optional<Blame> Watchdog::FindBlame() const {
+  if (!job_.HubIsSilent()) return reports_ ? job_.BlameFor(device_) : std::nullopt;
+  const int first = activity_.roster->devices.front();
+  if (topology_.owner(first) != 0) return std::nullopt;
+  return Blame{device_, first, true};
+}
+
 std::string Watchdog::Culprit(const std::vector<int>& peers) const {
-  std::optional<Blame> blame;
-  if (!job_.HubIsSilent()) {
-    if (reports_) blame = job_.BlameFor(device_);
-  } else if (topology_.owner(activity_.roster->devices.front()) == 0) {
-    blame = {device_, activity_.roster->devices.front(), true};
+  const std::optional<Blame> blame = FindBlame();
+  if (!blame) {
+    return Cat("nothing is coming through from ", topology_.DescribeDevice(peers[0]), ".");
   }
-  if (!blame)
-    return Cat("Nothing is coming through from ", topology_.DescribeDevice(peers[0]), ".");
-  if (blame->silent) {
-    return Cat("The cause is ", topology_.DescribeProcess(topology_.owner(blame->culprit)),
-               ", which does not respond: it is frozen or cut off from the network.");
-  }
-  return Cat("The cause is ", topology_.DescribeDevice(blame->culprit),
-             ", which is alive but has not reached this collective.");
+  if (blame->silent) return DescribeSilence(topology_, topology_.owner(blame->culprit));
+  return Cat(topology_.DescribeDevice(blame->culprit),
+             " is alive but has not reached this collective.");
 }
 
 void Watchdog::AwaitNews(Duration limit, const std::function<bool()>& enough) {
@@ -111,6 +117,10 @@ void Watchdog::Lost(int peer, const Error& error) {
   const int process = topology_.owner(peer);
   AwaitNews(kNewsDelay, [&] { return job_.HasLeft(process); });
   if (job_.HasLeft(process)) Deserted(process);
+  // With no hub to pass its reason on, a peer that gave up on process 0 looks like one that
+  // crashed.
+  if (process != 0 && job_.HubIsSilent())
+    Fail(Error(Code::kUnavailable, DescribeSilence(topology_, 0)));
   Fail(Error(Code::kUnavailable, DescribeLoss(topology_, process, error)));
 }
 
@@ -126,12 +136,17 @@ void Watchdog::Deserted(int process) {
                     " finished its program without taking part. Every process must run the same "
                     "programs in the same order.");
   job_.Abort(activity_.tag.launch, cause.what());
-  throw cause;
+  Raise(cause);
 }
 
 void Watchdog::Fail(const Error& cause) {
   job_.Fail(cause);
-  throw *job_.failure();
+  Raise(*job_.failure());
+}
+
+void Watchdog::Raise(const Error& cause) {
+  job_.NoteError();
+  throw cause;
 }
 
 Stall Watchdog::Snapshot() const {

@@ -46,6 +46,8 @@ class Watchdog {
   void AwaitNews(Duration limit, const std::function<bool()>& enough);
   [[noreturn]] void Fail(const Error& cause);
   [[noreturn]] void Deserted(int process);
+  [[noreturn]] void Raise(const Error& cause);
+  std::optional<Blame> FindBlame() const;
   std::string Culprit(const std::vector<int>& peers) const;
 
   Job& job_;

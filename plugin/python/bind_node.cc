@@ -1,6 +1,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/log.h"
 #include "base/thread.h"
 #include "python/bindings.h"
 #include "transport/rdma.h"
@@ -8,10 +9,15 @@
 namespace weft::python {
 namespace {
 
-// After a failure, how long process 0 gives the others to exit by themselves.
+// How long process 0 gives the others to exit by themselves, if it fails and if it doesn't.
 constexpr Duration kLinger = 3s;
-// After a clean job they are only finalizing their interpreters, which a crowded machine slows.
 constexpr Duration kCleanLinger = 60s;
+// A process that has finished waits at least this long for others that are still at work.
+constexpr Duration kWaitForOthers = 30min;
+// How long a program gets to run into the job's failure before it is interrupted.
+constexpr Duration kTimeToNotice = 1500ms;
+constexpr Duration kGilLimit = 1s;
+constexpr Duration kForever = 24h * 365 * 100;
 
 // What a process opens before it joins, since it must tell the others.
 struct Endpoint {
@@ -40,9 +46,38 @@ void Depart(int status, void* raw) {
     node->job().Fail(Error(Code::kAborted, topology.DescribeProcess(topology.self()),
                            " exited with status ", status, ". See its log."));
   }
-  const Job::Ending ending = node->job().WaitForEnding(node->timeout());
-  const bool clean = ending != Job::Ending::kFailed && ending != Job::Ending::kRunning;
-  node->Linger(clean ? kCleanLinger : kLinger);
+  const Job::Ending ending = node->job().WaitForEnding(std::max(node->timeout(), kWaitForOthers));
+  node->Linger(status == 0 && ending != Job::Ending::kRunning ? kCleanLinger : kLinger);
+}
+
+// Has Python end the program, or ends it from here if the program won't let go of the GIL.
+void EndProgram(const std::shared_ptr<Node>& node, const Held& callback, bool urgent) {
+  const auto answered = std::make_shared<std::atomic<bool>>();
+  StartThread("weft-closing", [=] {
+    std::this_thread::sleep_for(kGilLimit);
+    if (*answered || !Py_IsInitialized()) return;
+    Log(LogLevel::kError, "exiting, since the job has failed and the program holds the GIL");
+    node->Linger({});
+    _exit(1);
+  }).detach();
+  try {
+    WithGil([&] {
+      *answered = true;
+      callback.get()(urgent);
+    });
+  } catch (const Error&) {
+    // Python is already on its way out.
+  }
+}
+
+void FollowClosing(const std::shared_ptr<Node>& node, const Held& callback) {
+  using enum Job::Closing;
+  Job& job = node->job();
+  if (job.WaitForClosing(kAsked, kForever) == kNo) return;
+  if (job.WaitForClosing(kUrgent, kTimeToNotice) == kAsked && !job.ProgramKnows()) {
+    EndProgram(node, callback, false);
+  }
+  if (job.WaitForClosing(kUrgent, kForever) == kUrgent) EndProgram(node, callback, true);
 }
 
 }  // namespace
@@ -111,11 +146,17 @@ void BindNode(nb::module_& module) {
              return nb::bytes(status.data(), status.size());
            })
       .def("fail",
-           [](const NodeHandle& self, const std::string& what) {
-             const Topology& topology = self.node->topology();
+           [](const NodeHandle& self, int process, const std::string& what) {
              self.node->job().Fail(
-                 Error(Code::kAborted, topology.DescribeProcess(topology.self()), " ", what));
+                 Error(Code::kAborted, self.node->topology().DescribeProcess(process), " ", what));
            })
+      .def("close", [](const NodeHandle& self) { self.node->job().Close(); })
+      .def(
+          "wait_until_formed",
+          [](const NodeHandle& self, Duration limit) {
+            return self.node->job().WaitUntilFormed(limit);
+          },
+          WithoutGil())
       .def("leave", [](const NodeHandle& self, bool explicitly) { self.node->Leave(explicitly); })
       .def(
           "wait_for_ending",
@@ -127,16 +168,11 @@ void BindNode(nb::module_& module) {
           "linger", [](const NodeHandle& self) { self.node->Linger(kLinger); }, WithoutGil())
       .def("depart_at_exit",
            [](const NodeHandle& self) { on_exit(Depart, new Departure{self.node, getpid()}); })
-      // Calls `callback` on a new thread if process 0 is about to exit after a failure.
+      // Calls `callback(urgent)` on a new thread when this process should exit after a failure.
       .def("on_closing", [](const NodeHandle& self, nb::object callback) {
         StartThread("weft-closing", [node = self.node,
                                      held = std::make_shared<Held>(std::move(callback))] {
-          if (!node->job().WaitForClosing()) return;
-          try {
-            WithGil([&] { held->get()(); });
-          } catch (const Error&) {
-            // Python is already on its way out.
-          }
+          FollowClosing(node, *held);
         }).detach();
       });
 }

@@ -112,7 +112,7 @@ TEST_CASE("a timeout blames the device that never came, not a neighbour that wai
   for (const std::string& error : cluster.OnEach({0, 1, 2}, [&](Rank& rank) {
          InLaunch(rank, {0, 1, 2, 3}, 1, [&] { Sum(cluster, rank, {0, 1, 2, 3}); });
        })) {
-    CHECK_MENTIONS(error, "The cause is " + cluster.topology().DescribeProcess(3));
+    CHECK_MENTIONS(error, cluster.topology().DescribeProcess(3) + " is alive");
     CHECK_MENTIONS(error, "WEFT_TIMEOUT");
   }
 }

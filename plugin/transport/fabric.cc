@@ -9,13 +9,17 @@ namespace {
 
 // A port that drops packets is reported after this long.
 constexpr Duration kConnectLimit = 20s;
+// Enough for TCP to send a lost first packet again.
+constexpr Duration kShortestConnectLimit = 2s;
 // The most time that answering one call may hold up the others.
 constexpr Duration kSetUpLimit = 30s;
 
 }  // namespace
 
-Fabric::Fabric(const Topology& topology, Options options)
-    : topology_(topology), options_(std::move(options)) {}
+Fabric::Fabric(const Topology& topology, Options options, Duration timeout)
+    : topology_(topology),
+      options_(std::move(options)),
+      connect_limit_(std::clamp(timeout, kShortestConnectLimit, kConnectLimit)) {}
 
 std::shared_ptr<Waker> Fabric::WakerOf(int device, int lane) {
   std::lock_guard lock(mutex_);
@@ -75,7 +79,7 @@ Fd Fabric::CallProcess(int process, const Hello& hello, const Patience& patience
   const Process& peer = topology_.process(process);
   const auto connect = [&] {
     if (hello.transport == Transport::kShm) return ConnectUnix(peer.unix_name, patience);
-    const Patience limit = GiveUpAfter(kConnectLimit);
+    const Patience limit = GiveUpAfter(connect_limit_);
     try {
       return ConnectTcp(peer.address, peer.port, [&] { patience(), limit(); });
     } catch (const LinkError& error) {

@@ -31,7 +31,8 @@ class Fabric {
     std::shared_ptr<RdmaPort> rdma;
   };
 
-  Fabric(const Topology& topology, Options options);
+  // A blocked port is reported by the time that a collective's `timeout` is up.
+  Fabric(const Topology& topology, Options options, Duration timeout);
 
   // The waker of the thread that drives a local device's lane.
   std::shared_ptr<Waker> WakerOf(int device, int lane);
@@ -58,6 +59,7 @@ class Fabric {
 
   const Topology& topology_;
   const Options options_;
+  const Duration connect_limit_;
   std::atomic<bool> explained_fallback_{false};
 
   std::mutex mutex_;

@@ -108,4 +108,9 @@ std::string DescribeLoss(const Topology& topology, int process, const Error& err
   return Cat(topology.DescribeProcess(process), " ", what, advice);
 }
 
+std::string DescribeSilence(const Topology& topology, int process) {
+  return Cat(topology.DescribeProcess(process),
+             " does not respond: it is frozen or cut off from the network.");
+}
+
 }  // namespace weft

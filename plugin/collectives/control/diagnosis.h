@@ -31,4 +31,7 @@ std::string DescribeDisagreement(const Topology& topology, int first, const Tag&
 // The cause of a failure when a process's connection has ended, as `error` says.
 std::string DescribeLoss(const Topology& topology, int process, const Error& error);
 
+// The cause of a failure when a process sends no heartbeats.
+std::string DescribeSilence(const Topology& topology, int process);
+
 }  // namespace weft

@@ -10,12 +10,17 @@ namespace {
 
 // A process calls the hub as soon as it has joined.
 constexpr Duration kAdmissionLimit = 40s;
+// How long a process gets to obey when it is told to exit now.
+constexpr Duration kExitLimit = 5s;
 // Each round polls every socket, so a large job gathers heartbeats for a moment between rounds.
 constexpr Duration kPausePerProcess = 10us;
 
 }  // namespace
 
-Hub::Hub(const Topology& topology) : topology_(topology), members_(topology.num_processes()) {
+Hub::Hub(const Topology& topology, Duration timeout)
+    : topology_(topology),
+      timeout_(std::max(timeout, 2 * kSilentAfter)),
+      members_(topology.num_processes()) {
   thread_ = StartThread("weft-hub", [this] { Run(); });
 }
 
@@ -35,20 +40,25 @@ void Hub::Admit(int process, Fd socket) {
   member.stream.emplace(std::move(socket));
   member.heard = Clock::now();
   for (const Notice& notice : missed_) member.stream->Post(notice);
-  if (++admitted_ == topology_.num_processes()) missed_.clear();
+  if (++admitted_ == topology_.num_processes()) {
+    missed_.clear();
+    if (!failed_) Announce(notice::Formed{});
+  }
   waker_.Wake();
 }
 
 void Hub::Outlive(Duration limit) {
   std::unique_lock lock(mutex_);
   const auto alone = [&] {
-    return std::all_of(members_.begin() + 1, members_.end(),
-                       [](const Member& member) { return member.admitted && !member.stream; });
+    return std::all_of(members_.begin() + 1, members_.end(), [&](const Member& member) {
+      return (member.admitted && !member.stream) ||
+             (failed_ && Clock::now() - member.heard > kSilentAfter);
+    });
   };
   if (member_gone_.wait_for(lock, limit, alone)) return;
-  Announce(notice::Closing{});
+  Announce(notice::Closing{.urgent = true});
   waker_.Wake();
-  member_gone_.wait_for(lock, 500ms, alone);
+  member_gone_.wait_for(lock, kExitLimit, alone);
 }
 
 void Hub::Run() {
@@ -77,6 +87,7 @@ void Hub::Run() {
     }
     if (due) {
       Beat();
+      member_gone_.notify_all();
       next_beat = Clock::now() + kBeatInterval;
     }
   }
@@ -113,6 +124,8 @@ void Hub::Handle(int process, Notice notice) {
     Fail(std::move(*failure));
   } else if (std::holds_alternative<notice::Abort>(notice)) {
     Announce(notice);
+  } else if (std::holds_alternative<notice::Closing>(notice)) {
+    if (!std::exchange(closing_, true)) Announce(notice::Closing{});
   } else if (auto* left = std::get_if<notice::Left>(&notice); left && !member.left) {
     member.left = true;
     all_explicitly_ = all_explicitly_ && left->explicitly;
@@ -127,11 +140,17 @@ void Hub::Beat() {
   const Time now = Clock::now();
   Stalls stalls;
   std::vector<bool> silent;
-  for (const Member& member : members_) {
+  // A longer gap means that this process was itself suspended, which is no fault of the others.
+  const bool suspended = now - std::exchange(last_beat_, now) > kSilentAfter;
+  for (Member& member : members_) {
+    if (suspended) member.heard = now;
     if (!member.admitted && now - member.heard > kAdmissionLimit) {
       Fail({Code::kUnavailable,
             Cat(topology_.DescribeProcess(silent.size()), " joined the job but never connected to ",
                 topology_.DescribeProcess(0), ". See its log.")});
+    }
+    if (left_ > 0 && member.stream && !member.left && now - member.heard > timeout_) {
+      Fail({Code::kDeadlineExceeded, DescribeSilence(topology_, silent.size())});
     }
     silent.push_back(now - member.heard > kSilentAfter);
     if (silent.back()) continue;

@@ -13,14 +13,16 @@ namespace weft {
 
 class Hub {
  public:
-  explicit Hub(const Topology& topology);
+  // A process that is silent for `timeout` while others wait for it at their exit fails the job.
+  Hub(const Topology& topology, Duration timeout);
   ~Hub();
 
   // Takes a process's authenticated control connection.
   void Admit(int process, Fd socket);
 
   // Waits until every other process has exited, since JAX aborts any that outlive process 0. Those
-  // that remain after `limit` are told to exit now, and get a moment more.
+  // that remain after `limit` are told to exit now, and get a moment more. A failed job doesn't
+  // wait for a silent process.
   void Outlive(Duration limit);
 
  private:
@@ -40,15 +42,18 @@ class Hub {
   void Fail(notice::Failure failure);
 
   const Topology& topology_;
+  const Duration timeout_;
   Waker waker_;
   std::mutex mutex_;
   std::condition_variable member_gone_;
   std::vector<Member> members_;
   std::vector<Notice> missed_;  // For the processes that have yet to connect.
+  Time last_beat_ = Clock::now();
   int admitted_ = 0;
   int left_ = 0;
   bool all_explicitly_ = true;
   bool failed_ = false;
+  bool closing_ = false;
   bool stopping_ = false;
   std::thread thread_;
 };

@@ -11,6 +11,8 @@ namespace {
 
 // A peer can be ahead of this process by no more launches than its queue holds.
 constexpr size_t kAbortsKept = 4096;
+// A job that fails this soon after one of its launches did has failed for that reason.
+constexpr Duration kConsequence = 10s;
 
 }  // namespace
 
@@ -42,9 +44,11 @@ void Job::Abort(LaunchId launch, const std::string& cause) {
 
 void Job::Leave(bool explicitly) { Publish(notice::Left{topology_.self(), explicitly}); }
 
+void Job::Close() { Publish(notice::Closing{}); }
+
 void Job::Publish(const Notice& notice) {
   std::lock_guard lock(mutex_);
-  if (hub_ && !failure_) {
+  if (hub_ && (!failure_ || std::holds_alternative<notice::Closing>(notice))) {
     hub_->Post(notice);
     waker_.Wake();
   }
@@ -72,8 +76,10 @@ void Job::Apply(const Notice& notice, bool from_hub) {
     left_.insert(left->process);
   } else if (const auto* all = std::get_if<notice::AllLeft>(&notice)) {
     ending_ = all->explicitly ? Ending::kAllLeftExplicitly : Ending::kAllLeft;
-  } else if (std::holds_alternative<notice::Closing>(notice)) {
-    closing_ = true;
+  } else if (std::holds_alternative<notice::Formed>(notice)) {
+    formed_ = true;
+  } else if (const auto* closing = std::get_if<notice::Closing>(&notice)) {
+    closing_ = std::max(closing_, closing->urgent ? Closing::kUrgent : Closing::kAsked);
   }
   epoch_.fetch_add(1, std::memory_order_release);
   changed_.notify_all();
@@ -153,15 +159,32 @@ bool Job::HubIsSilent() const {
   return hub_ && Clock::now() - heard_ > kSilentAfter;
 }
 
+void Job::NoteError() {
+  std::lock_guard lock(mutex_);
+  knows_until_ = failure_ ? Time::max() : Clock::now() + kConsequence;
+}
+
+bool Job::ProgramKnows() const {
+  std::lock_guard lock(mutex_);
+  return Clock::now() < knows_until_;
+}
+
+bool Job::WaitUntilFormed(Duration limit) {
+  std::unique_lock lock(mutex_);
+  changed_.wait_for(lock, limit, [&] { return formed_ || failure_; });
+  if (!formed_ && failure_) throw *failure_;
+  return formed_;
+}
+
 Job::Ending Job::WaitForEnding(Duration limit) {
   std::unique_lock lock(mutex_);
   changed_.wait_for(lock, limit, [&] { return ending_ != Ending::kRunning || !hub_; });
   return ending_ == Ending::kRunning && !hub_ ? Ending::kAllLeft : ending_;
 }
 
-bool Job::WaitForClosing() {
+Job::Closing Job::WaitForClosing(Closing least, Duration limit) {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return closing_ || !hub_; });
+  changed_.wait_for(lock, limit, [&] { return closing_ >= least || !hub_; });
   return closing_;
 }
 

@@ -18,6 +18,7 @@ namespace weft {
 class Job {
  public:
   enum class Ending { kRunning, kFailed, kAllLeft, kAllLeftExplicitly };
+  enum class Closing { kNo, kAsked, kUrgent };
 
   // `wake` rouses every sleeping device, so that it sees the news.
   Job(const Topology& topology, std::function<void()> wake);
@@ -34,6 +35,8 @@ class Job {
   // Ends one launch everywhere.
   void Abort(LaunchId launch, const std::string& cause);
   void Leave(bool explicitly);
+  // Asks the other processes of a failed job to exit.
+  void Close();
 
   std::optional<Error> failure() const;
   std::optional<std::string> WhyAborted(LaunchId launch) const;
@@ -45,9 +48,16 @@ class Job {
   std::optional<Blame> BlameFor(int device) const;
   bool HubIsSilent() const;
 
+  // A device says when it gives its program an error. A program that has had none may not know
+  // that the job has failed.
+  void NoteError();
+  bool ProgramKnows() const;
+
+  // Whether every process has connected. Throws if the job failed before that.
+  bool WaitUntilFormed(Duration limit);
   Ending WaitForEnding(Duration limit);
-  // Returns true when process 0 is about to exit after a failure, false when the hub has gone.
-  bool WaitForClosing();
+  // Returns how far the job is in closing, once that is at least `least` or the hub has gone.
+  Closing WaitForClosing(Closing least, Duration limit);
   // Waits, briefly, until everything posted is on its way.
   void Flush();
 
@@ -72,7 +82,9 @@ class Job {
   std::map<int, Stall> stalls_;
   std::vector<Blame> blames_;
   Ending ending_ = Ending::kRunning;
-  bool closing_ = false;
+  Closing closing_ = Closing::kNo;
+  bool formed_ = false;
+  Time knows_until_;
   bool stopping_ = false;
   std::thread thread_;
 };

@@ -58,15 +58,20 @@ struct Left {
 struct AllLeft {
   int32_t explicitly = 0;
 };
-// Process 0 is about to exit after a failure, upon which JAX aborts whoever remains.
-struct Closing {
+// Every process has connected to the hub.
+struct Formed {
   int32_t unused = 0;
+};
+// A process is exiting after a failure, and the others should follow. It is `urgent` when that is
+// process 0 and it will wait no longer, since JAX aborts whoever remains.
+struct Closing {
+  int32_t urgent = 0;
 };
 
 }  // namespace notice
 
 using Notice = std::variant<notice::Beat, notice::Verdict, notice::Failure, notice::Abort,
-                            notice::Left, notice::AllLeft, notice::Closing>;
+                            notice::Left, notice::AllLeft, notice::Formed, notice::Closing>;
 
 inline constexpr Duration kBeatInterval = 250ms;
 // A process that sends nothing for this long is frozen or cut off.
