@@ -6,6 +6,8 @@ VENV ?= .venv
 JAX ?= jax
 INSTALL ?= $(BIN)/python -m pip install --quiet --no-compile
 PYTEST_ARGS ?=
+# Modules are compiled on first use, which is quick only if the result is kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest $(PYTEST_ARGS)
