@@ -1,4 +1,4 @@
-# Makes the guest's Soft-RoCE adapters, and then runs each job that is named on the console.
+# Makes the guest's Soft-RoCE adapters, and then starts each job that is named on the console.
 set -e
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/run TMPDIR=/dev/shm
 
@@ -25,8 +25,10 @@ set +e
 cd /run/jobs || exit
 touch ready
 while read -r job; do
-  sh "$job.sh" </dev/null >"/run/$job.out" 2>&1
-  echo $? >"$job.status"
-  cp "/run/$job.out" .
-  touch "$job.done"
+  {
+    sh "$job.sh" >"/run/$job.out" 2>&1
+    echo $? >"$job.status"
+    cp "/run/$job.out" .
+    touch "$job.done"
+  } </dev/null &
 done

@@ -64,7 +64,7 @@ def _kernel_package():
     return found and found[0]
 
 
-def _unpack_kernel():
+def unpack_kernel():
     """Unpacks the kernel's package into KERNEL, once, and returns the kernel's release."""
     if not KERNEL.exists():
         KERNEL.parent.mkdir(exist_ok=True)
@@ -113,7 +113,7 @@ class Machine:
         self._numbers = itertools.count()
 
     def __enter__(self):
-        release = _unpack_kernel()
+        release = unpack_kernel()
         self._jobs.mkdir()
         command = [
             *("setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64"),
@@ -144,12 +144,19 @@ class Machine:
 
     def run(self, command, env=None, timeout=300):
         """Runs a command as the guest's root. The result's stdout includes stderr."""
+        return self.start(command, env, timeout)()
+
+    def start(self, command, env=None, timeout=300):
+        """As `run`, but returns at once, with a function that waits for the result."""
         job = f"job{next(self._numbers)}"
         settings = [f"{name}={value}" for name, value in (env or {}).items()]
         words = ["timeout", "-s", "KILL", timeout, "env", *settings, *command]
         (self._jobs / f"{job}.sh").write_text(shlex.join(map(str, words)))
         self._qemu.stdin.write(f"{job}\n".encode())
         self._qemu.stdin.flush()
+        return functools.partial(self._result, job, command, timeout)
+
+    def _result(self, job, command, timeout):
         self._await(f"{job}.done", timeout + 30)
         status = int((self._jobs / f"{job}.status").read_text())
         output = (self._jobs / f"{job}.out").read_text(errors="replace")
@@ -163,3 +170,8 @@ class Machine:
                 console = (self._folder / "console.log").read_text(errors="replace")
                 raise RuntimeError(f"the guest stopped before '{name}'. Its console:\n{console}")
             time.sleep(0.1)
+
+
+# Lets CI fetch the kernel while it does other work.
+if __name__ == "__main__":
+    print(why_unavailable() or unpack_kernel())

@@ -2,12 +2,12 @@
 
 import json
 import re
-import subprocess
 
 import psum_job
 import pytest
 from core import build_core_tests
 from softroce import ADDRESS, Machine, why_unavailable
+from wheels import run
 
 pytestmark = pytest.mark.rdma
 
@@ -27,7 +27,7 @@ def core(machine):
     """Runs C++ tests over RDMA, and returns their output. With a `limit`, not as root."""
     program = machine.install(build_core_tests())
 
-    def run(selection, limit=None):
+    def run_tests(selection, limit=None):
         prefix = ["prlimit", f"--memlock={limit or 'unlimited'}", *(NOBODY if limit else [])]
         settings = {"WEFT_TEST_TRANSPORT": "rdma", "WEFT_TEST_ADDRESS": ADDRESS}
         result = machine.run([*prefix, program, "--duration", selection], settings)
@@ -36,7 +36,7 @@ def core(machine):
         assert re.search(r"test cases: +[1-9]", result.stdout), f"no test matches {selection}"
         return result.stdout
 
-    return run
+    return run_tests
 
 
 def test_the_same_tests_as_for_tcp(core):
@@ -63,19 +63,6 @@ def test_only_some_hosts_have_rdma(core):
     assert "weft: " not in core("--test-case=hosts that lack RDMA*")
 
 
-def test_a_failed_probe_is_explained_once_by_each_process(core):
-    output = core("--test-case=a failed probe falls back*")
-    assert sorted(re.findall(r"using TCP, since RDMA to process (\d)", output)) == ["0", "1"]
-
-
-def test_a_failed_probe_is_an_error_when_rdma_is_required(core):
-    assert "using TCP" not in core("--test-case=a failed probe is an error*")
-
-
-def test_a_failed_completion(core):
-    core("--test-case=a write that is never acknowledged*")
-
-
 @pytest.mark.parametrize(
     ("limit", "cases"),
     [
@@ -93,9 +80,28 @@ def test_too_little_locked_memory(core):
     assert re.search("using TCP, since .* The limit on locked memory is 16384 bytes", output)
 
 
-def test_jax_psum(machine):
+@pytest.fixture(scope="module")
+def psum(machine):
+    """Importing JAX is slow in the guest, so the tests that mostly wait run meanwhile."""
     # The guest is slow to compile Python and can't save the result, so let the host do that.
-    subprocess.run(psum_job.COMMAND, check=True, capture_output=True)
-    result = machine.run(psum_job.COMMAND, {"WEFT_INTERFACE": f"{ADDRESS}/32"}, timeout=480)
+    run(*psum_job.COMMAND)
+    return machine.start(psum_job.COMMAND, {"WEFT_INTERFACE": f"{ADDRESS}/32"}, timeout=540)
+
+
+def test_a_failed_probe_is_explained_once_by_each_process(core, psum):
+    output = core("--test-case=a failed probe falls back*")
+    assert sorted(re.findall(r"using TCP, since RDMA to process (\d)", output)) == ["0", "1"]
+
+
+def test_a_failed_probe_is_an_error_when_rdma_is_required(core, psum):
+    assert "using TCP" not in core("--test-case=a failed probe is an error*")
+
+
+def test_a_failed_completion(core, psum):
+    core("--test-case=a write that is never acknowledged*")
+
+
+def test_jax_psum(psum):
+    result = psum()
     assert result.returncode == 0, result.stdout
     psum_job.check_links(result.stdout, "rdma")
