@@ -54,7 +54,7 @@ def _spawn(prefix, script, env, out, err, fds):
 
 class Processes:
     """`devices` has a count for each process; None leaves it to weft. `env` is one mapping for all,
-    or a list with one each. `hosts` are from tests/netns.py. For `forked`, see tests/forkserver.py."""
+    or a list with one each. `hosts` are from netns.py. For `forked`, see forkserver.py."""
 
     def __init__(
         self, source, devices=(1, 1), env=None, hosts=None, address=None, fds=None, forked=False

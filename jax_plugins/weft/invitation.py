@@ -25,6 +25,7 @@ class Invitation:
     job: str = ""
     host: str = ""  # Process 0's address.
     coordinator: str = ""
+    embedded: bool = False  # The coordinator runs in process 0.
     token: str = dataclasses.field(default="", repr=False)  # Empty if it came from WEFT_TOKEN.
     failure: str = ""  # Why process 0 could not start.
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import jaxlib
 
 from jax_plugins.weft import __version__, _native, discovery, network
-from jax_plugins.weft.compat import distributed
+from jax_plugins.weft.compat import backends, distributed
 from jax_plugins.weft.drivers.driver import Driver
 from jax_plugins.weft.errors import WeftError, log
 from jax_plugins.weft.invitation import Apology, Invitation, Mailbox
@@ -25,6 +25,7 @@ from weft_coordinator.secret import peer_keys
 # Starting up takes seconds on a busy host, however short the collectives' timeout is.
 _SHORTEST_WAIT = 10.0
 _REPORT_WAIT = 2.0
+_CONNECT_WAIT = 20.0
 # Longer than process 0 takes to name a process that doesn't connect to it.
 _FORMING_WAIT = 45.0
 _POLL = 0.25
@@ -51,6 +52,8 @@ class Joiner:
         else:
             invitation = self._invitation = self._mailbox.wait(wait)
             endpoint = self._listen(settings, address or network.address_towards(invitation.host))
+            if invitation.embedded:
+                _check_reachable(invitation.coordinator, min(wait / 2, _CONNECT_WAIT))
         for kind, attributes in driver.descriptions:
             self._self.devices.add(
                 kind=kind, attributes=json.dumps(attributes) if attributes else ""
@@ -83,6 +86,7 @@ class Joiner:
         forced = None if settings.transport == "auto" else _native.Transport[settings.transport]
         node = _native.Node(processes, self._self.index, endpoint, keys, forced, settings.timeout)
         self._wait_until_formed(node, wait)
+        backends.listen_on(self._self.address)
         self._notice = discovery.announce(discovery.Job(invitation.coordinator, topology, keys))
         return node, topology
 
@@ -170,7 +174,7 @@ class Joiner:
                 self._server = Server(listen, token=token, job=invitation.job)
             except RuntimeError as error:
                 raise WeftError(error) from None
-            invitation.coordinator = self._server.address
+            invitation.coordinator, invitation.embedded = self._server.address, True
         self._mailbox.post(invitation)
         self._invitation = invitation
         return invitation
@@ -189,10 +193,19 @@ class Joiner:
             with Client(self._invitation.coordinator, token) as client:
                 return client.join(request, log.warning)
         except CoordinatorError as error:
-            where = "of process 0" if self._invitation.host in self._invitation.coordinator else ""
-            raise WeftError(
-                f"process {self._self.index} could not join the job {where}".rstrip() + f": {error}"
-            ) from None
+            raise WeftError(f"process {self._self.index} could not join: {error}") from None
+
+
+def _check_reachable(coordinator: str, wait: float) -> None:
+    """Finds a blocked port before process 0 gives up on this one, and with the system's reason."""
+    try:
+        socket.create_connection(network.split_host_port(coordinator), wait).close()
+    except OSError as error:
+        raise WeftError(
+            f"cannot reach the coordinator of process 0 at {coordinator} ({error}). If a firewall "
+            "is in the way, open a range of ports and give it as WEFT_PORTS; if that is the wrong "
+            "network, set WEFT_INTERFACE."
+        ) from None
 
 
 def _is_formed(node: _native.Node) -> bool:

@@ -1,8 +1,8 @@
 """How a process leaves its job.
 
 JAX's own shutdown is a barrier that hangs, and then aborts, if any process has failed. weft skips
-it. A process tells the job that it has finished or failed, and lets Python exit as usual; the native
-library then holds it, if need be, until the others are done too.
+it. A process tells the job that it has finished or failed, and lets Python exit as usual; the
+native library then holds it, if need be, until the others are done too.
 """
 
 import atexit

@@ -29,7 +29,7 @@ def join_host_port(host: str, port: int) -> str:
 
 
 def interfaces() -> dict[str, list[Address]]:
-    """Each interface's usable addresses, IPv4 first. A link-local IPv6 one means nothing to peers."""
+    """Each interface's usable addresses, IPv4 first. Peers can't use a link-local IPv6 one."""
     found = {}
     for name, entries in psutil.net_if_addrs().items():
         families = (socket.AF_INET, socket.AF_INET6)

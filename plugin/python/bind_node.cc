@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "base/thread.h"
+#include "collectives/control/diagnosis.h"
 #include "python/bindings.h"
 #include "transport/rdma.h"
 
@@ -37,6 +38,21 @@ struct Departure {
   pid_t pid;
 };
 
+// Returns false if the others are still running. The hub can't report its own silence.
+bool WaitForOthers(Node& node) {
+  constexpr Duration kStep = 250ms;
+  Duration silent{};
+  for (Duration waited{}; waited < std::max(node.timeout(), kWaitForOthers); waited += kStep) {
+    if (node.job().WaitForEnding(kStep) != Job::Ending::kRunning) return true;
+    silent = node.job().HubIsSilent() ? silent + kStep : Duration();
+    if (silent > node.timeout()) {
+      Log(LogLevel::kError, DescribeSilence(node.topology(), 0));
+      break;
+    }
+  }
+  return false;
+}
+
 // Runs after Python has been finalized, which is the first moment that the exit status is known.
 void Depart(int status, void* raw) {
   const auto& [node, pid] = *static_cast<Departure*>(raw);
@@ -46,8 +62,7 @@ void Depart(int status, void* raw) {
     node->job().Fail(Error(Code::kAborted, topology.DescribeProcess(topology.self()),
                            " exited with status ", status, ". See its log."));
   }
-  const Job::Ending ending = node->job().WaitForEnding(std::max(node->timeout(), kWaitForOthers));
-  node->Linger(status == 0 && ending != Job::Ending::kRunning ? kCleanLinger : kLinger);
+  node->Linger(WaitForOthers(*node) && status == 0 ? kCleanLinger : kLinger);
 }
 
 // Has Python end the program, or ends it from here if the program won't let go of the GIL.

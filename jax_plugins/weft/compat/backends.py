@@ -6,10 +6,13 @@ import os
 import re
 from typing import Any
 
-from jax._src import config, xla_bridge
-from jax._src.lib import _profiler, xla_client
+from jax._src import config, distributed, xla_bridge
+from jax._src.lib import _jax, _profiler, xla_client
 
 from jax_plugins.weft.errors import log
+
+# The address that weft listens on, in a job of several processes.
+_address: str | None = None
 
 
 def open_first(name: str) -> None:
@@ -32,21 +35,27 @@ def open_weft(api: Any) -> Any:
     if platforms and "cpu" not in platforms.split(","):
         # JAX puts the arguments of host callbacks on a `cpu` device.
         xla_bridge._backends["cpu"] = xla_client.make_cpu_client()
-    else:
+    elif _address is not None:
         xla_bridge._backend_factories["cpu"].factory = _open_cpu
     return client
 
 
+def listen_on(address: str) -> None:
+    """Has Gloo, in JAX's `cpu` backend, use this address rather than that of the host's name."""
+    global _address
+    _address = address
+
+
 def _open_cpu() -> Any:
     """Stock `cpu`, which must not stop a weft job on a network that Gloo can't use."""
-    try:
-        return xla_bridge.make_cpu_client()
-    except Exception as error:
-        if "gloo" not in str(error).lower():
-            raise
-        log.info("JAX's cpu backend will have no collectives: %s", error)
-        config.update("jax_cpu_collectives_implementation", None)
-        return xla_bridge.make_cpu_client()
+    store, collectives = distributed.global_state.client, None
+    if store is not None and config.cpu_collectives_implementation.value == "gloo":
+        try:
+            collectives = _jax.make_gloo_tcp_collectives(store, hostname=_address)
+        except Exception as error:
+            log.info("JAX's cpu backend will have no collectives: %s", error)
+            config.update("jax_cpu_collectives_implementation", None)
+    return xla_bridge.make_cpu_client(collectives)
 
 
 def requested_cpu_devices() -> int | None:

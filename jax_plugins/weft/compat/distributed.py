@@ -11,7 +11,7 @@ def coordinator_address() -> str | None:
 
 
 def intercept_shutdown(replacement: Callable[[Callable[[], None]], None]) -> None:
-    """Calls `replacement(original)` for jax.distributed.shutdown(), which JAX also calls at exit."""
+    """Calls `replacement(original)` for jax.distributed.shutdown(), which also runs at exit."""
     original = distributed.global_state.shutdown
     distributed.global_state.shutdown = lambda: replacement(original)  # type: ignore[method-assign]
 

@@ -3,6 +3,8 @@
 It ignores names, source locations and the values of constants, all of which may differ between
 processes that are in step. Each value is hashed by how it is computed, so it doesn't matter whether
 two equal constants were merged, and whatever comes from constants alone counts as one.
+
+It is taken from the program as JAX wrote it, since the partitioner simplifies `x + 0` and `x * 1`.
 """
 
 import functools
@@ -15,6 +17,7 @@ from jax_plugins.weft.compiler.inline import callee
 from jax_plugins.weft.compiler.ir import Block, Module, Op, Value
 
 _CONSTANT = "constant "
+_EFFECTS = ("stablehlo.custom_call", "sdy.manual_computation", *tools.CONTROL_FLOW)
 
 
 def _hash(*parts: object) -> str:
@@ -30,12 +33,11 @@ def fingerprint(module: Module, collectives: Sequence[Collective]) -> int:
         return of_block(tools.body(known[name]), 0)
 
     def details(op: Op) -> object:
-        if (target := tools.call_target(op)) == tools.COLLECTIVE:
-            return collectives[tools.config_index(op)].SerializeToString()
         if name := callee(op):
             return of_function(name)
         # A custom call's configuration can hold addresses. A name with a dot is only a hint.
-        return target or [(k, str(v)) for k, v in tools.attributes(op).items() if "." not in k]
+        named = tools.attributes(op).items()
+        return tools.call_target(op) or [(k, str(v)) for k, v in named if "." not in k]
 
     def of_block(block: Block, depth: int) -> str:
         for number, argument in enumerate(block.arguments):
@@ -43,7 +45,7 @@ def fingerprint(module: Module, collectives: Sequence[Collective]) -> int:
         effects = []
         for op in tools.operations(block):
             operands = [hashes[each] for each in op.operands]
-            has_effect = op.name == "stablehlo.custom_call" or op.name in tools.CONTROL_FLOW
+            has_effect = op.name in _EFFECTS
             is_constant = all(each.startswith(_CONSTANT) for each in operands)
             if is_constant and len(op.results) and not has_effect and op.name not in tools.IDS:
                 hashes.update({each: _CONSTANT + str(each.type) for each in op.results})
@@ -55,4 +57,4 @@ def fingerprint(module: Module, collectives: Sequence[Collective]) -> int:
                 effects.append(own)
         return _hash(effects, own)  # The last operation is the terminator.
 
-    return int(of_function("main"), 16)
+    return int(_hash(of_function("main"), [each.SerializeToString() for each in collectives]), 16)
