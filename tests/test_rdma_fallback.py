@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psum_job
 import pytest
+from jobs import clean_environment
 
 NOT_BUILT = "this build of weft has no RDMA support"
 
@@ -30,7 +31,7 @@ def lack(request, tmp_path):
 def run_job(environment, **settings):
     result = subprocess.run(
         psum_job.COMMAND,
-        env={**os.environ, **environment, **settings},
+        env={**clean_environment(), **environment, **settings},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

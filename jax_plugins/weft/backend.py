@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import socket
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -68,11 +67,12 @@ class Backend:
         lifecycle.adopt(self)
         try:
             self._start()
-        except Exception as error:
+        except BaseException as error:
             if self._joiner is not None:
-                # JAX may abort this process before the exception is printed.
-                log.error("%s", str(error).removeprefix("weft: "))
-                self._joiner.report(error, os.environ.get("WEFT_TOKEN", "").strip())
+                if isinstance(error, Exception):
+                    # JAX may abort this process before the exception is printed.
+                    log.error("%s", str(error).removeprefix("weft: "))
+                self._joiner.report(error)
             raise
 
     def _start(self) -> None:

@@ -104,6 +104,7 @@ class PythonProgram final : public Program {
     read(donates, "donates");
     read(calls_host, "calls_host");
     read(structure, "structure");
+    read(first_collective, "first_collective");
     device_assignment = FromBytes(executable.attr("device_assignment"));
     if (auto members = nb::cast<std::optional<std::vector<int>>>(executable.attr("roster"))) {
       roster.emplace(*std::move(members));

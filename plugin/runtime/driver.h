@@ -61,6 +61,7 @@ class Program {
   // Set if the program has collectives. `structure` is what peers compare.
   std::optional<Roster> roster;
   uint64_t structure = 0;
+  std::string first_collective;
 
   // Whether its last run was quicker than a hand-off to another thread is worth.
   std::atomic<bool> quick{false};

@@ -92,6 +92,15 @@ void Prepare(Task& task, const Shard& shard, std::span<const int64_t> kept) {
   }
 }
 
+// A loop that never waits for its results must still end when the job does.
+void RequireLiveJob(Job& job, const Program& program) {
+  if (job.epoch() == 0) return;
+  if (const std::optional<Error> failure = job.failure()) {
+    job.NoteError();
+    throw Error(failure->code(), "weft: ", program.first_collective, " failed: ", failure->what());
+  }
+}
+
 bool CanRunHere(const Task& task) {
   return !task.program->roster && !task.program->calls_host &&
          task.program->quick.load(std::memory_order_relaxed) &&
@@ -114,15 +123,18 @@ bool SetInCallback(bool in_callback) { return std::exchange(in_host_callback, in
 
 void Launch(Client& client, const std::shared_ptr<Program>& program, std::span<Shard> shards,
             std::span<const int64_t> kept) {
-  if (in_host_callback && program->roster) {
+  // A launch from inside another would wait behind it for ever, so it runs at once.
+  const bool nested = in_host_callback || Queue::OnQueueThread();
+  if (nested && program->roster) {
     throw Error(Code::kFailedPrecondition, "weft: ", program->name,
                 " has collectives, so it cannot ",
                 "run inside a host callback: the launch that made the callback holds the device");
   }
+  if (program->roster) RequireLiveJob(client.node().job(), *program);
   std::vector<Task> tasks;
   for (const Shard& shard : shards) {
     Queue& queue = client.queue(shard.device);
-    if (!in_host_callback && !queue.WaitForRoom({})) {
+    if (!nested && !queue.WaitForRoom({})) {
       client.driver().Block([&](Duration limit) { return queue.WaitForRoom(limit); });
     }
     tasks.push_back({&client, program, shard.device});
@@ -148,7 +160,7 @@ void Launch(Client& client, const std::shared_ptr<Program>& program, std::span<S
   }
   size_t ran = 0;
   for (; ran < tasks.size(); ++ran) {
-    if (in_host_callback) {
+    if (nested) {
       tasks[ran].Run();
       continue;
     }

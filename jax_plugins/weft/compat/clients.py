@@ -32,12 +32,14 @@ def make_cpu_client(num_devices: int) -> Client:
 
 
 def forward_ffi_targets_to_cpu() -> None:
-    """Makes a target that is registered for "weft" reach XLA:CPU."""
+    """Makes a target or type that is registered for "weft" reach XLA:CPU."""
 
-    def to_cpu(register: Callable[..., None]) -> Callable[..., None]:
-        return lambda name, value, *rest: register(name, value, "cpu", *rest[1:])
+    # It is called under the lock that xla_client's own function takes.
+    def register(name: str, target: Any, _platform: str, *rest: Any) -> None:
+        _jax.register_custom_call_target(name, target, "Host", *rest)
 
-    xla_client.register_custom_call_handler("weft", to_cpu(xla_client.register_custom_call_target))
+    xla_client.register_custom_call_handler("weft", register)
+    xla_client.register_custom_type_handler("weft", _jax.register_custom_type)
 
 
 def put(value: np.ndarray, device: Device, *, in_place: bool) -> jax.Array:

@@ -62,6 +62,9 @@ def compile_program(
             artifact.hlo = hlo.SerializeToString()
             show("partitioned", module)
             stages = _attach_collectives(module, grid, artifact, in_process)
+            if artifact.collectives:
+                # Of the input, since XLA folds constants, whose values may differ by process.
+                artifact.structure = structure.fingerprint(mlir.parse(code), artifact.collectives)
         for number, stage in enumerate(stages):
             show(f"stage-{number}", stage)
             artifact.stages.add(code=mlir.to_bytes(stage))
@@ -88,7 +91,6 @@ def _attach_collectives(
     if lowering.collectives:
         schedule.arrange(tools.body(main), lowering.collectives)
         artifact.collectives.extend(schedule.renumber(main, lowering.collectives))
-        artifact.structure = structure.fingerprint(module, artifact.collectives)
     if not in_process:
         cutter = staged.Cutter(module, artifact.name)
         artifact.plan.CopyFrom(cutter.plan)

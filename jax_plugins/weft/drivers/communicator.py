@@ -19,6 +19,14 @@ class Group:
     """Every rank gives some bytes and gets everyone's, by rank. It travels over weft's links, so a
     library needs no address or port of its own. Call it only from a Communicator's methods."""
 
+    def put(self, value: Any) -> Any:
+        """A copy of a NumPy array on this device, of the same type whether or not x64 is on."""
+        import numpy as np
+
+        from jax_plugins.weft.compat import clients
+
+        return clients.put(np.asarray(value), self.device, in_place=False)
+
 
 class Communicator:
     """Subclass it, and give the class as `communicator` of a `weft.drivers` entry point.

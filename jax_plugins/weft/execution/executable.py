@@ -17,7 +17,7 @@ from jax_plugins.weft.drivers.driver import Driver
 from jax_plugins.weft.errors import WeftError
 from jax_plugins.weft.execution import storage
 from jax_plugins.weft.execution.communicators import Communicators
-from jax_plugins.weft.execution.seat import Seat
+from jax_plugins.weft.execution.seat import Seat, label
 
 _MEMORY_KINDS = ("device", "pinned_host", "unpinned_host")
 MEMORY_FIELDS = [
@@ -88,6 +88,7 @@ class Executable(abc.ABC):
         ]
         self.local_devices = [device for device in self._devices if device in site.devices]
         self.roster = self._devices if artifact.collectives else None
+        self.first_collective = label(artifact.collectives[0], self.name) if self.roster else ""
         placed = repr((artifact.structure, self._devices, self.calls_host)).encode()
         self.structure = int.from_bytes(hashlib.blake2b(placed, digest_size=8).digest())
 
@@ -108,7 +109,9 @@ class Executable(abc.ABC):
                 results_of(self._module.signature), artifact.output_memory_kinds, strict=True
             )
         ]
-        self._runners = {device: self._prepare(device) for device in self.local_devices}
+        self._runners = {
+            device: self._prepare(device, self._devices) for device in self.local_devices
+        }
 
     def _assign(self) -> xla_pb2.Assignment:
         assignment = xla_pb2.CompileOptions.FromString(self._options).build.assignment
@@ -156,8 +159,8 @@ class Executable(abc.ABC):
         with mlir.make_ir_context():
             return clients.compile_and_load(mlir.parse(stage.code), target, options, callbacks)
 
-    def _prepare(self, device: int) -> clients.Runner:
-        seat = Seat(self._site.node, self._artifact, self._devices or [device], device)
+    def _prepare(self, device: int, devices: Sequence[int]) -> clients.Runner:
+        seat = Seat(self._site.node, self._artifact, devices, device)
         with jax.transfer_guard("allow"):
             run = self._make_runner(seat, self._site.devices[device], self._stages_for(device))
         if not (self.calls_host and self.roster):
@@ -190,9 +193,8 @@ class Executable(abc.ABC):
         except KeyError:
             if len(self._devices) > 1:
                 raise WeftError(f"{self.name} was not compiled for device {device}") from None
-            self._devices = []  # A one-device program can run on any device.
-            with self._lock:
-                runner = self._runners[device] = self._prepare(device)
+            with self._lock:  # A one-device program can run on any device.
+                runner = self._runners[device] = self._prepare(device, [device])
         try:
             return runner(arguments)
         except jax.errors.JaxRuntimeError as error:

@@ -17,6 +17,12 @@ class Role:
     target: int = -1
 
 
+def label(spec: Collective, program: str) -> str:
+    """As "all-reduce(sum) f32[1024] in jit_step"."""
+    reducer = "" if spec.reducer == "none" else f"({spec.reducer})"
+    return " ".join(filter(None, [spec.kind + reducer, spec.operands, "in", program]))
+
+
 class Seat:
     def __init__(
         self, node: _native.Node, artifact: Artifact, devices: Sequence[int], device: int
@@ -36,12 +42,11 @@ class Seat:
 
     def _add(self, role: Role) -> None:
         spec = role.spec
-        reducer = "" if spec.reducer == "none" else f"({spec.reducer})"
         self.table.add(
             _native.OpKind[spec.kind],
             _native.Reducer[spec.reducer],
             _native.DType[spec.dtype],
-            " ".join(filter(None, [spec.kind + reducer, spec.operands, "in", self._name])),
+            label(spec, self._name),
             () if spec.kind == "collective-permute" else role.group,
             role.source,
             role.target,

@@ -1,0 +1,103 @@
+"""What the compiler makes of a program. None of it is run."""
+
+import re
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+import pytest
+from jax import lax
+from jax.extend.backend import get_compile_options
+from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jax_plugins.weft.compat import mlir
+from jax_plugins.weft.compiler.artifact_pb2 import Step
+from jax_plugins.weft.compiler.pipeline import compile_program
+
+
+def compile_for(count, function, *shapes, in_process=False, manual=True, dump=None):
+    mesh = AbstractMesh((count,), ("x",))
+    if manual:
+        function = jax.shard_map(
+            function, mesh=mesh, in_specs=P("x"), out_specs=P("x"), check_vma=False
+        )
+    sharding = NamedSharding(mesh, P("x"))
+    arguments = [jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding) for shape in shapes]
+    lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cpu",))
+    options = get_compile_options(num_replicas=1, num_partitions=count)
+    options.executable_build_options.use_spmd_partitioning = True
+    options.executable_build_options.use_shardy_partitioner = True
+    code = mlir.to_bytes(lowered.compiler_ir())
+    return compile_program(code, options.SerializeAsString(), in_process=in_process, dump=dump)
+
+
+def stage_texts(artifact):
+    with mlir.make_ir_context():
+        return [str(mlir.parse(stage.code)) for stage in artifact.stages]
+
+
+def kinds(block):
+    return [Step.Kind.Name(step.kind) for step in block.steps]
+
+
+def test_stages_are_portable():
+    def program(x):
+        x = lax.fori_loop(0, 3, lambda _, y: jnp.roll(y, 1, 0) @ (y.T @ y), x)
+        return lax.top_k(lax.erf(x) + jnp.arcsin(x) + jnp.sinh(x), 2), jnp.sort(x, 0), x[1:].sum()
+
+    text = "\n".join(stage_texts(compile_for(4, program, (8, 8), manual=False)))
+    assert set(re.findall(r"\b([a-z]+)\.[a-z_]{2,}", text)) <= {"stablehlo", "func"}
+    assert not re.search("all_|collective|partition_id|replica_id|custom_call|shard", text)
+
+
+def test_independent_collectives_share_a_boundary():
+    def program(x, y, z):
+        return lax.psum(x * 2, "x") + 1, lax.pmax(y * 3, "x") + 1, lax.all_gather(z * 4, "x") + 1
+
+    artifact = compile_for(2, program, *[(2, 1 << 15)] * 3)
+    assert kinds(artifact.plan) == ["STAGE", *["COLLECTIVE"] * 3, "STAGE"]
+
+
+def test_a_loop_with_no_collective_stays_on_the_device():
+    def program(x):
+        x = lax.fori_loop(0, 100, lambda _, y: jnp.sin(y), x)
+        return lax.fori_loop(0, 100, lambda _, y: lax.psum(y, "x"), x)
+
+    assert kinds(compile_for(2, program, (2,)).plan).count("WHILE") == 1
+
+
+def test_small_all_reduces_are_combined():
+    def program(*values):
+        return [lax.psum(value * 2, "x") for value in values]
+
+    artifact = compile_for(2, program, *[(2, n + 1) for n in range(10)], in_process=True)
+    assert [each.kind for each in artifact.collectives] == ["all-reduce"]
+
+
+@pytest.mark.parametrize("in_process", [True, False])
+def test_a_thousand_partitions_need_no_threads(in_process):
+    compile_for(2, lambda x: x.T @ x, (2, 4), manual=False)
+    before, most, done = psutil.Process().num_threads(), 0, threading.Event()
+
+    def watch():
+        nonlocal most
+        while not done.wait(0.002):
+            most = max(most, psutil.Process().num_threads())
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    artifact = compile_for(1024, lambda x: x.T @ x, (1024, 4), in_process=in_process, manual=False)
+    done.set()
+    watcher.join()
+    [collective] = artifact.collectives
+    assert list(collective.groups[0].members) == list(range(1024))
+    assert 0 < most < before + 16
+
+
+def test_each_step_is_dumped(tmp_path):
+    compile_for(2, lambda x: lax.psum(x * 2, "x") + 1, (2,), dump=tmp_path / "dump")
+    steps = {path.name.split(".", 3)[3] for path in (tmp_path / "dump").iterdir()}
+    assert steps == {"input.mlir", "partitioned.mlir", "stage-0.mlir", "stage-1.mlir", "plan.txt"}
