@@ -156,6 +156,7 @@ def _begin_exit() -> None:
 
 def _shutdown(original: Callable[[], None]) -> None:
     if os.getpid() != _pid:
+        distributed.skip_shutdown_barrier()  # A forked child has no part in the job.
         return
     _drain()
     shared = [backend for backend in backends if backend.has_peers and not backend.released]

@@ -69,8 +69,8 @@ void Node::Leave(bool explicitly) {
   for (const auto& [key, rank] : ranks_) rank->CloseLinks();
 }
 
-void Node::Linger(Duration limit) {
-  if (hub_ && job_.failure()) job_.Close();
+void Node::Linger(Duration limit, Duration grace) {
+  if (hub_ && job_.failure() && !hub_->WaitUntilAlone(grace)) job_.Close();
   job_.Flush();
   if (hub_) hub_->Outlive(limit);
 }

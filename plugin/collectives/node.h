@@ -33,8 +33,9 @@ class Node {
 
   // Tells the job that this process has finished. No rank may be running.
   void Leave(bool explicitly);
-  // The last thing before the process exits; see Hub::Outlive.
-  void Linger(Duration limit);
+  // The last thing before the process exits; see Hub::Outlive. If the job has failed, process 0
+  // asks the others to exit once `grace` is over.
+  void Linger(Duration limit, Duration grace = {});
 
   // A JSON object: the job's failure, if any, and each rank's status.
   std::string Status() const;

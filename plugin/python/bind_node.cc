@@ -13,6 +13,8 @@ namespace {
 // How long process 0 gives the others to exit by themselves, if it fails and if it doesn't.
 constexpr Duration kLinger = 3s;
 constexpr Duration kCleanLinger = 60s;
+// If it has caught the job's failure, the others get this long to reach a collective and do so too.
+constexpr Duration kGrace = 6s;
 // A process that has finished waits at least this long for others that are still at work.
 constexpr Duration kWaitForOthers = 30min;
 // How long a program gets to run into the job's failure before it is interrupted.
@@ -62,7 +64,11 @@ void Depart(int status, void* raw) {
     node->job().Fail(Error(Code::kAborted, topology.DescribeProcess(topology.self()),
                            " exited with status ", status, ". See its log."));
   }
-  node->Linger(WaitForOthers(*node) && status == 0 ? kCleanLinger : kLinger);
+  if (WaitForOthers(*node) && status == 0) {
+    node->Linger(kCleanLinger, kGrace);
+  } else {
+    node->Linger(kLinger);
+  }
 }
 
 // Has Python end the program, or ends it from here if the program won't let go of the GIL.

@@ -47,18 +47,24 @@ void Hub::Admit(int process, Fd socket) {
   waker_.Wake();
 }
 
-void Hub::Outlive(Duration limit) {
-  std::unique_lock lock(mutex_);
-  const auto alone = [&] {
-    return std::all_of(members_.begin() + 1, members_.end(), [&](const Member& member) {
-      return (member.admitted && !member.stream) ||
-             (failed_ && Clock::now() - member.heard > kSilentAfter);
-    });
+bool Hub::WaitUntilAlone(Duration limit) {
+  const auto is_gone = [&](const Member& member) {
+    return (member.admitted && !member.stream) ||
+           (failed_ && Clock::now() - member.heard > kSilentAfter);
   };
-  if (member_gone_.wait_for(lock, limit, alone)) return;
-  Announce(notice::Closing{.urgent = true});
+  std::unique_lock lock(mutex_);
+  return member_gone_.wait_for(
+      lock, limit, [&] { return std::all_of(members_.begin() + 1, members_.end(), is_gone); });
+}
+
+void Hub::Outlive(Duration limit) {
+  if (WaitUntilAlone(limit)) return;
+  {
+    std::lock_guard lock(mutex_);
+    Announce(notice::Closing{.urgent = true});
+  }
   waker_.Wake();
-  member_gone_.wait_for(lock, kExitLimit, alone);
+  WaitUntilAlone(kExitLimit);
 }
 
 void Hub::Run() {

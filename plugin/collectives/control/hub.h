@@ -20,9 +20,11 @@ class Hub {
   // Takes a process's authenticated control connection.
   void Admit(int process, Fd socket);
 
-  // Waits until every other process has exited, since JAX aborts any that outlive process 0. Those
-  // that remain after `limit` are told to exit now, and get a moment more. A failed job doesn't
-  // wait for a silent process.
+  // Whether every other process has exited within `limit`. A failed job doesn't wait for silent
+  // ones.
+  bool WaitUntilAlone(Duration limit);
+  // JAX aborts any process that outlives process 0. So those that remain after `limit` are told to
+  // exit now, and get a moment more.
   void Outlive(Duration limit);
 
  private:
