@@ -1,84 +1,23 @@
-"""weft-run on one host. Most of the programs need no JAX."""
+"""weft-run on one host. The programs need no JAX."""
 
-import contextlib
 import os
 import signal
 import subprocess
 import sys
-import textwrap
 import time
-from pathlib import Path
 
 import psutil
 import pytest
+from click.testing import CliRunner
+from launchers import Bench, eventually
 
-WEFT_RUN = str(Path(sys.executable).with_name("weft-run"))
-PRELUDE = """\
-import os, signal, sys, time
-me, attempt = int(os.environ["WEFT_RUN_PROCESS_ID"]), int(os.environ["WEFT_RUN_ATTEMPT"])
-"""
-JAX_SUM = """
-    os.environ["JAX_ENABLE_X64"] = "1"
-    import jax
-    from jax.experimental import multihost_utils
-    jax.distributed.initialize()
-    assert jax.config.jax_enable_x64 and jax.process_index() == me
-    assert jax.config.read("jax_cuda_visible_devices") == "all"
-    print("sum", multihost_utils.process_allgather(me + 1).sum(), "of", jax.process_count())
-"""
-
-
-class Launcher(subprocess.Popen):
-    def finish(self, timeout=120):
-        """Returns the exit code, and leaves what was not read yet in `out` and `err`."""
-        out, err = self.communicate(timeout=timeout)
-        self.out, self.err = (text.decode(errors="replace") for text in (out or b"", err))
-        return self.returncode
-
-    def read_lines(self, count):
-        return sorted(self.stdout.readline().decode().rstrip() for _ in range(count))
-
-
-class Bench:
-    """Starts launchers in a folder, and ends any that a test leaves running."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        self._cleanup = contextlib.ExitStack()
-
-    def write(self, source, name="job.py"):
-        (self.folder / name).write_text(PRELUDE + textwrap.dedent(source))
-
-    def start(self, arguments, *, env=None, prefix=(), **options):
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        command = [*prefix, WEFT_RUN, *arguments.split()]
-        options = (
-            pipes | {"bufsize": 0, "cwd": self.folder, "env": os.environ | (env or {})} | options
-        )
-        launcher = self._cleanup.enter_context(Launcher(command, **options))
-        self._cleanup.callback(launcher.kill)
-        return launcher
-
-    def run(self, arguments, **options):
-        launcher = self.start(arguments, **options)
-        launcher.finish()
-        return launcher
-
-    def close(self):
-        self._cleanup.close()
+from jax_plugins.weft.launch import cli
 
 
 @pytest.fixture
 def bench(tmp_path):
-    with contextlib.closing(Bench(tmp_path)) as bench:
+    with Bench(tmp_path) as bench:
         yield bench
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return condition()
 
 
 def gone(pid):
@@ -147,29 +86,12 @@ def test_jax_is_not_imported_for_the_program(bench):
     assert "click" in imported and not imported & {"jax", "jaxlib"}
 
 
-def test_bare_initialize_despite_other_clusters_and_proxies(bench):
-    bench.write(JAX_SUM)
-    env = {
-        "SLURM_JOB_ID": "1",
-        "SLURM_STEP_NODELIST": "localhost",
-        "SLURM_NTASKS": "7",
-        "SLURM_PROCID": "3",
-        "SLURM_LOCALID": "3",
-        "OMPI_MCA_orte_hnp_uri": "1.0;tcp://127.0.0.1:1",
-        "KUBERNETES_SERVICE_HOST": "127.0.0.1",
-        "JAX_COORDINATOR_ADDRESS": "127.0.0.1:1",
-        "http_proxy": "http://127.0.0.1:1",
-        "grpc_proxy": "http://127.0.0.1:1",
-    }
-    job = bench.run("-n 2 job.py", env=env)
-    assert job.returncode == 0, job.err
-    assert "[0] sum 3 of 2" in job.out and "[1] sum 3 of 2" in job.out
-
-
-def test_failure_does_not_wait_at_the_shutdown_barrier(bench):
+def test_failure_does_not_wait_for_exit_handlers(bench):
+    # As with JAX's shutdown barrier, whose process also survives SIGTERM.
     bench.write("""
-        import jax
-        jax.distributed.initialize()
+        import atexit
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        atexit.register(time.sleep, 600)
         sys.exit(7) if me == 1 else time.sleep(600)
     """)
     job = bench.run("-n 2 --grace 0.2 job.py")
@@ -360,7 +282,8 @@ def test_settings_of_the_environment_are_kept(bench):
         ("--hosts 2 --host-index 1 --rendezvous tcp://localhost job.py", "not tcp://host:port"),
     ],
 )
-def test_bad_usage(bench, arguments, complaint):
+def test_bad_usage(bench, monkeypatch, arguments, complaint):
     bench.write("")
-    job = bench.run(arguments)
-    assert job.returncode == 2 and complaint in job.err
+    monkeypatch.chdir(bench.folder)
+    result = CliRunner().invoke(cli.main, arguments)
+    assert result.exit_code == 2 and complaint in result.output

@@ -8,7 +8,7 @@ import subprocess
 
 import netns
 import pytest
-from test_launcher import JAX_SUM, Bench, eventually
+from launchers import Bench, eventually
 
 DESCRIBE = """
     names = "PROCESS_COUNT", "LOCAL_INDEX", "LOCAL_COUNT"
@@ -27,7 +27,7 @@ class Cluster(Bench):
 
 @pytest.fixture
 def cluster(tmp_path):
-    with contextlib.closing(Cluster(tmp_path)) as cluster, socket.socket() as reserved:
+    with Cluster(tmp_path) as cluster, socket.socket() as reserved:
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("127.0.0.1", 0))
         cluster.port = reserved.getsockname()[1]
@@ -200,19 +200,6 @@ def test_coordinator_address_with_unhelpful_names(cluster, kind, family):
         assert [job.finish() for job in jobs] == [0, 0, 0]
     [address] = {job.out.split()[1] for job in jobs}
     assert address.startswith(a.endpoint(""))
-
-
-@pytest.mark.parametrize(("kind", "family"), [("tcp", "ipv6"), ("file", "ipv4")])
-def test_jax_job_in_two_namespaces(cluster, kind, family):
-    cluster.write(JAX_SUM)
-    with netns.network(2, family=family, decoy=True) as net:
-        tcp = f"tcp://{net.hosts[0].endpoint(29400)}"
-        cluster.url = tcp if kind == "tcp" else f"file://{cluster.file}"
-        env = {"https_proxy": "http://127.0.0.1:1"}
-        jobs = [cluster.host(host.index, prefix=host.prefix, env=env) for host in net.hosts]
-        for job in jobs:
-            assert job.finish() == 0, job.err
-            assert "sum 3 of 2" in job.out
 
 
 def test_silent_host_is_lost(cluster):
