@@ -23,10 +23,9 @@ def overlapping(seconds):
                 _run_all(request.session.items)
             _outcomes[request.node].result()
 
-        extra = inspect.Parameter("request", inspect.Parameter.KEYWORD_ONLY)
-        test.__signature__ = inspect.Signature(
-            [*inspect.signature(body).parameters.values(), extra]
-        )
+        own = inspect.signature(body).parameters.values()
+        request = inspect.Parameter("request", inspect.Parameter.KEYWORD_ONLY)
+        test.__signature__ = inspect.Signature([*own, request])
         test.sleeps = seconds
         return pytest.mark.xdist_group("overlapping")(test)
 

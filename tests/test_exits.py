@@ -59,7 +59,7 @@ def test_ctrl_c_ends_every_process(name, interrupted):
     with Trial(name, source) as job:
         job.ready()
         time.sleep(0.5)
-        sent = [job.signal(rank, signal.SIGINT) for rank in interrupted][0]
+        sent = min(job.signal(rank, signal.SIGINT) for rank in interrupted)
         statuses = job.statuses(sent + 5)
         for rank in job.ranks:
             assert job.stdout(rank) == "buffered\n"
@@ -109,6 +109,41 @@ def test_a_process_that_freezes_at_the_end_does_not_hold_the_others(victim):
         assert job.statuses(job.ready() + 10, [1 - victim]) == [0]
         assert named_in(job.stderr(1 - victim)) == {victim}
         assert "frozen or cut off" in job.stderr(1 - victim)
+
+
+@overlapping(4)
+@pytest.mark.parametrize("ending", ["jax.distributed.shutdown()", "sys.exit()"])
+def test_ctrl_c_to_a_process_that_waits_for_the_others_to_finish(ending):
+    source = f"""
+        jax.devices()
+        meet()
+        time.sleep(600 * RANK)
+        {ending}
+    """
+    with Trial("1+1", source) as job:
+        job.ready()
+        time.sleep(2)
+        assert job.statuses(job.signal(0, signal.SIGINT) + 5) == [-signal.SIGINT, 1]
+        assert "was interrupted" in job.stderr(1)
+
+
+def test_a_job_that_caught_a_failed_launch_exits_zero():
+    source = """
+        import arrays
+
+        def body(row):
+            total = jax.lax.psum(row, "x")
+            jax.debug.callback(lambda _: 1 / (1 - RANK), total)
+            return total
+
+        try:
+            arrays.run_rows(body, arrays.line(), np.ones((2, 1), "f4")).block_until_ready()
+        except jax.errors.JaxRuntimeError as error:
+            print("ZeroDivisionError" in str(error))
+    """
+    with Trial("1+1", source) as job:
+        assert job.wait() == [0, 0]
+        assert job.stdout(0) == job.stdout(1) == "True\n"
 
 
 @overlapping(3)

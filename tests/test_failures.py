@@ -21,7 +21,7 @@ AS_NUMPY = "lambda result: np.asarray(result.addressable_data(0))"
     ("name", "victim", "size", "wait"),
     [
         ("1+1+1+1-tcp", 2, "LARGE", ""),
-        ("2+1+2-shm", 1, 8, AS_NUMPY),
+        pytest.param("2+1+2-shm", 1, 8, AS_NUMPY, id="2+1+2-shm-numpy"),
         ("1+2+1-shm-toy", 2, "LARGE", ""),
     ],
 )
@@ -32,6 +32,19 @@ def test_a_killed_process_is_named_by_all(name, victim, size, wait):
         killed = job.signal(victim, signal.SIGKILL)
         job.check_blamed(victim, "closed its connection", by=killed + 2)
         assert set(job.statuses(killed + 7, job.others(victim))) == {1}
+
+
+def test_a_loop_that_never_waits_for_a_result_raises_too():
+    source = """
+        total = Sum()
+        meet()
+        with recording():
+            while True:
+                total.launch()
+    """
+    with Trial("1+1-shm", source) as job:
+        job.ready()
+        job.check_blamed(1, "closed its connection", by=job.signal(1, signal.SIGKILL) + 2)
 
 
 def test_the_death_of_process_zero_is_printed_before_jax_aborts_the_rest():

@@ -79,9 +79,9 @@ def test_strangers_are_refused_and_the_job_goes_on(transport):
                 with pytest.raises(RuntimeError, match="refused the connection"):
                     _native.query_status(process.address, process.port, keys, 30.0)
 
-        with Client(found.coordinator, "guess") as stranger:
-            with pytest.raises(CoordinatorError, match="the secret is wrong"):
-                stranger.describe()
+        stranger = stack.enter_context(Client(found.coordinator, "guess"))
+        with pytest.raises(CoordinatorError, match="the secret is wrong"):
+            stranger.describe()
         with Client(found.coordinator, TOKEN) as leftover:
             request = pb.JoinRequest(job="an earlier job", num_processes=2, timeout_seconds=30)
             request.process.CopyFrom(found.topology.processes[1])

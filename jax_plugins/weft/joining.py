@@ -90,7 +90,7 @@ class Joiner:
         self._notice = discovery.announce(discovery.Job(invitation.coordinator, topology, keys))
         return node, topology
 
-    def report(self, error: BaseException, token: str | None = None) -> None:
+    def report(self, error: BaseException) -> None:
         """Tells the others that this process can't start, so that they don't wait for it."""
         failure = str(error).removeprefix("weft: ") or type(error).__name__
         try:
@@ -193,7 +193,9 @@ class Joiner:
             with Client(self._invitation.coordinator, token) as client:
                 return client.join(request, log.warning)
         except CoordinatorError as error:
-            raise WeftError(f"process {self._self.index} could not join: {error}") from None
+            index = self._self.index
+            whom = " process 0" if index and self._invitation.embedded else ""
+            raise WeftError(f"process {index} could not join{whom}: {error}") from None
 
 
 def _check_reachable(coordinator: str, wait: float) -> None:

@@ -16,6 +16,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import jax
+
 from jax_plugins.weft import _native
 from jax_plugins.weft.compat import distributed
 from jax_plugins.weft.errors import WeftError, log
@@ -137,6 +139,14 @@ def _drain() -> None:
             pass
 
 
+def _settle_effects() -> None:
+    try:
+        jax.effects_barrier()
+    except Exception as error:
+        log.warning("the last program with side effects failed: %s", error)
+        distributed.forget_pending_effects()
+
+
 def _begin_exit() -> None:
     global _exiting
     if os.getpid() != _pid:
@@ -145,6 +155,7 @@ def _begin_exit() -> None:
         if error := _uncaught():
             _fail(error)
         _drain()
+        _settle_effects()
     except KeyboardInterrupt as interrupt:
         _fail(interrupt)
         for backend in backends:
@@ -193,6 +204,8 @@ def _finish(backend: "Backend") -> None:
         if backend.has_peers and not backend.released:
             backend.node.leave(False)
             backend.node.depart_at_exit()
+            if isinstance(_uncaught(), KeyboardInterrupt):
+                backend.node.linger()  # Python will end with a signal, which skips the above.
     elif backend.has_peers and backend.process_index == 0:
         time.sleep(_STAY_AFTER_REFUSAL)
     backend.close()

@@ -40,12 +40,15 @@ struct Departure {
   pid_t pid;
 };
 
+volatile sig_atomic_t interrupted = false;
+
 // Returns false if the others are still running. The hub can't report its own silence.
 bool WaitForOthers(Node& node) {
   constexpr Duration kStep = 250ms;
   Duration silent{};
   for (Duration waited{}; waited < std::max(node.timeout(), kWaitForOthers); waited += kStep) {
     if (node.job().WaitForEnding(kStep) != Job::Ending::kRunning) return true;
+    if (interrupted) break;
     silent = node.job().HubIsSilent() ? silent + kStep : Duration();
     if (silent > node.timeout()) {
       Log(LogLevel::kError, DescribeSilence(node.topology(), 0));
@@ -60,15 +63,26 @@ void Depart(int status, void* raw) {
   const auto& [node, pid] = *static_cast<Departure*>(raw);
   if (getpid() != pid) return;
   const Topology& topology = node->topology();
+  const std::string self = topology.DescribeProcess(topology.self());
+  Job& job = node->job();
   if (status != 0) {
-    node->job().Fail(Error(Code::kAborted, topology.DescribeProcess(topology.self()),
-                           " exited with status ", status, ". See its log."));
+    job.Fail(Error(Code::kAborted, self, " exited with status ", status, ". See its log."));
   }
-  if (WaitForOthers(*node) && status == 0) {
+  // Ctrl-C must not end this process before it has told the others.
+  const auto on_ctrl_c = signal(SIGINT, [](int) { interrupted = true; });
+  if (on_ctrl_c == SIG_IGN) signal(SIGINT, SIG_IGN);
+  const bool ended = WaitForOthers(*node);
+  signal(SIGINT, on_ctrl_c);
+  if (interrupted) {
+    job.Fail(Error(Code::kAborted, self, " was interrupted."));
+    job.Close();
+  }
+  if (ended && status == 0 && !interrupted) {
     node->Linger(kCleanLinger, kGrace);
   } else {
     node->Linger(kLinger);
   }
+  if (interrupted) raise(SIGINT);
 }
 
 // Has Python end the program, or ends it from here if the program won't let go of the GIL.

@@ -28,5 +28,5 @@ def skip_shutdown_barrier() -> None:
 
 
 def forget_pending_effects() -> None:
-    """Keeps JAX from raising a failed launch's error once more at exit."""
+    """Keeps JAX from raising a failed launch's error at exit, which would skip its shutdown."""
     dispatch.runtime_tokens.clear()
