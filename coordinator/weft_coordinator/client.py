@@ -15,12 +15,17 @@ DEFAULT_PORT = 7171
 # How long a coordinator may take to come up, or a firewall may stay silent.
 CONNECT_SECONDS = 30.0
 _REPORT_SECONDS = 30.0
-_OPTIONS = [
+CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", MAX_TOPOLOGY_BYTES),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_channelz", 0),
+    # Room for the whole reply, with no round trips to widen the window.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", MAX_TOPOLOGY_BYTES),
+    ("grpc.http2.max_frame_size", 1 << 20),
 ]
 
 
@@ -34,7 +39,7 @@ class Client:
     def __init__(self, address: str, token: str) -> None:
         self._address = address
         self._metadata = (("authorization", credential(token)),)
-        self._channel = grpc.insecure_channel(address, options=_OPTIONS)
+        self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
         self._stub = rpc.CoordinatorStub(self._channel)
 
     def __enter__(self) -> Self:

@@ -66,12 +66,15 @@ class Job:
         process = request.process
         with self._lock:
             if request.num_processes != self._first.num_processes:
-                raise Refusal(
+                refusal = Refusal(
                     grpc.StatusCode.FAILED_PRECONDITION,
                     f"{_name(process)} expects {request.num_processes} processes, but "
                     f"{_name(self._first.process)} expects {self._first.num_processes}. "
                     "Give every process the same num_processes.",
                 )
+                if process.index < self._first.num_processes and process.index not in self._members:
+                    self._settle(refusal)  # The others would wait for it in vain.
+                raise refusal
             if holder := self._members.get(process.index):
                 raise Refusal(
                     grpc.StatusCode.ALREADY_EXISTS,
@@ -83,7 +86,7 @@ class Job:
             self._bytes += process.ByteSize()
             if problem := self._misfit(request):
                 self._settle(Refusal(grpc.StatusCode.FAILED_PRECONDITION, problem))
-            elif len(self._members) == request.num_processes:
+            elif len(self._members) == request.num_processes and self._outcome is None:
                 processes = [self._members[index] for index in sorted(self._members)]
                 topology = pb.Topology(
                     job=request.job, processes=processes, requirements=request.requirements
@@ -128,8 +131,10 @@ class Job:
 
     def lose(self, process: pb.Process) -> None:
         """Its call has ended. That is a failure only if the job is still forming."""
+        self.abandon(f"{_name(process)} went away while the job was forming. See its log.")
+
+    def abandon(self, reason: str) -> None:
         with self._lock:
-            reason = f"{_name(process)} went away while the job was forming. See its log."
             self._settle(Refusal(grpc.StatusCode.ABORTED, reason))
 
     def topology(self) -> bytes:

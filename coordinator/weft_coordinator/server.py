@@ -16,6 +16,7 @@ _OPTIONS = [
     # gRPC would otherwise share a port with another coordinator, and split a job between them.
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    ("grpc.enable_channelz", 0),
     # Every process may call at the same moment.
     ("grpc.server.max_pending_requests", 2 * MAX_PROCESSES),
     ("grpc.server.max_pending_requests_hard_limit", 2 * MAX_PROCESSES),
@@ -48,9 +49,10 @@ class Server:
     """
 
     def __init__(self, address: str, *, token: str | None = None, job: str | None = None) -> None:
+        self._service = Service(token, job)
         self._server = grpc.server(
             _ThreadPerCall(),
-            handlers=[Service(token, job).handler()],
+            handlers=[self._service],
             options=_OPTIONS,
             maximum_concurrent_rpcs=2 * MAX_PROCESSES,
         )
@@ -70,4 +72,5 @@ class Server:
     def stop(self, grace: float = 1.0) -> None:
         """Gives calls in progress `grace` seconds to finish."""
         self._health.enter_graceful_shutdown()
+        self._service.close()
         self._server.stop(grace).wait(grace + 1)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from weft_coordinator import coordinator_pb2 as pb
 from weft_coordinator.job import Job, Refusal, check_limits
@@ -13,9 +14,22 @@ from weft_coordinator.secret import credential
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Coordinator"].full_name
 MAX_JOBS = 64
+_CREDENTIAL_LENGTH = len(credential(""))
+_WRONG_SECRET = (
+    grpc.StatusCode.UNAUTHENTICATED,
+    "the secret is wrong. WEFT_TOKEN must be the same for every process and for the coordinator, "
+    "or unset for all.",
+)
+_TURN_AWAY: grpc.RpcMethodHandler = grpc.stream_unary_rpc_method_handler(
+    lambda _, context: context.abort(*_WRONG_SECRET)
+)
 
 
-class Service:
+def _same(first: str, second: str) -> bool:
+    return hmac.compare_digest(first.encode(errors="replace"), second.encode(errors="replace"))
+
+
+class Service(grpc.GenericRpcHandler):
     """Keeps jobs apart by their credential and id, so none can see or disturb another.
 
     Given a `token`, it serves only callers that hold it; given a `job`, only that job.
@@ -26,35 +40,31 @@ class Service:
         self._only_job = job
         self._lock = threading.Lock()
         self._jobs: dict[tuple[str, str], Job] = {}
-
-    def handler(self) -> grpc.GenericRpcHandler:
-        methods = {
-            "Join": self._method(self._join, pb.JoinRequest),
-            "Describe": self._method(self._describe, pb.DescribeRequest),
+        self._methods: dict[str, tuple[Callable[..., bytes], Any]] = {
+            f"/{SERVICE_NAME}/Join": (self._join, pb.JoinRequest),
+            f"/{SERVICE_NAME}/Describe": (self._describe, pb.DescribeRequest),
         }
-        return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
-    def _method(self, body: Callable[..., bytes], request_type: Any) -> grpc.RpcMethodHandler:
-        """A method that checks the caller before it parses anything, and replies with bytes."""
+    def service(self, details: grpc.HandlerCallDetails) -> grpc.RpcMethodHandler | None:
+        """Checks the caller before gRPC waits for its request, so a stranger holds no thread."""
+        if details.method not in self._methods:
+            return None
+        body, request_type = self._methods[details.method]
+        shown = str(dict(details.invocation_metadata).get("authorization", ""))
+        expected = self._credential or shown
+        if len(shown) != _CREDENTIAL_LENGTH or not _same(shown, expected):
+            return _TURN_AWAY
 
         def call(raw: bytes, context: grpc.ServicerContext) -> bytes:
             try:
-                shown = self._authenticate(context)
                 return body(shown, request_type.FromString(raw), context)
+            except DecodeError:
+                context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the request is malformed")
             except Refusal as refusal:
                 context.abort(refusal.code, str(refusal))
 
+        # With no serializer, every caller is sent the same bytes.
         return grpc.unary_unary_rpc_method_handler(call)
-
-    def _authenticate(self, context: grpc.ServicerContext) -> str:
-        shown = str(dict(context.invocation_metadata()).get("authorization", ""))
-        if not shown or not hmac.compare_digest(shown, self._credential or shown):
-            raise Refusal(
-                grpc.StatusCode.UNAUTHENTICATED,
-                "the secret is wrong. WEFT_TOKEN must be the same for every process and for the "
-                "coordinator, or unset for all.",
-            )
-        return shown
 
     def _join(self, shown: str, request: pb.JoinRequest, context: grpc.ServicerContext) -> bytes:
         check_limits(request)
@@ -68,9 +78,17 @@ class Service:
             job.time_out(request.timeout_seconds)
         return job.topology()
 
+    def close(self) -> None:
+        """Tells those that are waiting that their jobs will never form."""
+        with self._lock:
+            for job in self._jobs.values():
+                job.abandon("it was stopped while the job was forming")
+
     def _find_or_make(self, key: tuple[str, str], request: pb.JoinRequest) -> Job:
         with self._lock:
             if key not in self._jobs:
+                if any(name == request.job for _, name in self._jobs):
+                    raise Refusal(*_WRONG_SECRET)  # Else each part would wait for the other.
                 if len(self._jobs) == MAX_JOBS:
                     oldest = next((k for k, j in self._jobs.items() if j.settled.is_set()), None)
                     if oldest is None:
@@ -85,7 +103,7 @@ class Service:
             jobs = [
                 job
                 for (owner, name), job in self._jobs.items()
-                if hmac.compare_digest(owner, shown) and name.startswith(request.job)
+                if _same(owner, shown) and name.startswith(request.job)
             ]
         if not jobs:
             raise Refusal(grpc.StatusCode.NOT_FOUND, "no job with this secret has joined")
