@@ -51,7 +51,7 @@ def cluster():
     """Process 0 has a host to itself, 1 and 2 share one, and the third host is a bystander."""
     with netns.network(3) as net:
         a, b, _ = net.hosts
-        with Job((1, 1, 2), hosts=[a, b, b], env={"WEFT_TOKEN": TOKEN}) as job:
+        with Job((1, 1, 2), hosts=[a, b, b], env={"WEFT_TOKEN": TOKEN}, forked=True) as job:
             job.hosts = net.hosts
             assert job.run(add_up, (0, 1, 2)) == [4] * 3
             yield job
@@ -164,7 +164,7 @@ from jax_plugins.weft import discovery
 from weft_coordinator import coordinator_pb2 as pb
 process = pb.Process(host="host1", address="127.0.0.1", port=9, devices=[{}])
 topology = pb.Topology(job="second", processes=[process])
-discovery.announce(discovery.Job("127.0.0.1:9", topology, bytes(64)))
+discovery.announce(discovery.Job("127.0.0.1:9", topology, bytes(64), "127.0.0.1:8"))
 print(flush=True)
 sys.stdin.read()
 """

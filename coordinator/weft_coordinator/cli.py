@@ -25,7 +25,9 @@ def main(host: str, port: int) -> None:
     With WEFT_TOKEN set, it serves only jobs that have the same secret. Without, it serves any job,
     and keeps each apart by the secret that its process 0 made.
     """
-    token = os.environ.get("WEFT_TOKEN", "").strip() or None
+    # As in a job's processes, the name may be in any case, and upper case wins.
+    values = (value for name, value in sorted(os.environ.items()) if name.upper() == "WEFT_TOKEN")
+    token = next(filter(None, map(str.strip, values)), None)
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stopping.set())

@@ -24,11 +24,15 @@ class Job:
     jax_coordinator: str = ""  # What jax.distributed.initialize was given.
 
 
-def announce(job: Job) -> int:
-    """Returns the note's file descriptor."""
+def _jax_coordinator() -> str:
     from jax_plugins.weft.compat import distributed  # Reading notes needs no JAX.
 
-    jax_coordinator = job.jax_coordinator or distributed.coordinator_address() or ""
+    return distributed.coordinator_address() or ""
+
+
+def announce(job: Job) -> int:
+    """Returns the note's file descriptor."""
+    jax_coordinator = job.jax_coordinator or _jax_coordinator()
     topology = job.topology.SerializeToString()
     parts = [job.coordinator.encode(), topology, job.keys, jax_coordinator.encode()]
     descriptor = os.memfd_create(_NAME, os.MFD_CLOEXEC)

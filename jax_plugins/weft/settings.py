@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from jax_plugins.weft.errors import WeftError
+from jax_plugins.weft.options import OptionValue, parse_options
 
-OptionValue = str | int | float | bool
 MAX_LOCAL_DEVICES = 1024
 MAX_TIMEOUT = 365 * 24 * 3600.0
 LOG_LEVELS = ("debug", "info", "warning", "error")
@@ -59,22 +59,6 @@ def _log_level(text: str) -> str:
     return _choice(*LOG_LEVELS)({"warn": "warning", "warnings": "warning"}.get(text.lower(), text))
 
 
-def _option_value(text: str) -> OptionValue:
-    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
-        return text[1:-1]
-    if text.lower() in ("true", "false"):
-        return text.lower() == "true"
-    if re.fullmatch(r"[-+]?\d+", text):
-        return int(text)
-    return float(text) if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text) else text
-
-
-def _options(text: str) -> dict[str, OptionValue]:
-    pairs = [item.partition("=") for item in text.split(",") if item.strip()]
-    _require(all(key.strip() and equals for key, equals, _ in pairs))
-    return {key.strip(): _option_value(value.strip()) for key, _, value in pairs}
-
-
 def _setting(default: Any, parse: Callable[[str], Any], valid: str = "", **options: Any) -> Any:
     return dataclasses.field(default=default, metadata={"parse": parse, "valid": valid}, **options)
 
@@ -88,7 +72,7 @@ class Settings:
     )
     driver: str | None = _setting(None, str)
     driver_options: Mapping[str, OptionValue] | None = _setting(
-        None, _options, "key=value,key=value"
+        None, parse_options, "key=value,key=value, with lists of integers as [0,1]"
     )
     transport: str = _setting(
         "auto", _choice("auto", "shm", "tcp", "rdma"), "auto, shm, tcp or rdma"
@@ -100,7 +84,7 @@ class Settings:
     token: str | None = _setting(None, str, repr=False)
     timeout: float = _setting(1800.0, _seconds, "a number of seconds, above 0 and up to a year")
     log: str = _setting("warning", _log_level, "debug, info, warning or error")
-    dump: Path | None = _setting(None, lambda text: Path(text).expanduser())
+    dump: Path | None = _setting(None, lambda text: Path(os.path.expanduser(text)))
 
 
 _FIELDS = {f"WEFT_{field.name.upper()}": field for field in dataclasses.fields(Settings)}

@@ -69,6 +69,8 @@ def _settings(findings: list[dict[str, str]]) -> tuple[settings.Settings, dict[s
                 valid[name] = shown[name]
             except WeftError as error:
                 findings.append(finding("error", error.problem))
+    if "WEFT_DRIVER_OPTIONS" in shown and "WEFT_DRIVER" not in shown:
+        findings.append(finding("error", "WEFT_DRIVER_OPTIONS is set, but WEFT_DRIVER isn't."))
     if "WEFT_TOKEN" in shown:
         shown["WEFT_TOKEN"] = "(hidden)"
     findings += [finding("warning", message) for message in settings.unknown_names()]
@@ -121,7 +123,7 @@ def _interface(
             _native.Endpoint().listen(address, *chosen.ports, "")
     except (RuntimeError, UnicodeError) as error:
         findings.append(finding("error", WeftError(error).problem))
-    names = (name for name, own in network.interfaces().items() if address in map(str, own))
+    names = (each["name"] for each in _interfaces() if address in each["addresses"])
     return {"name": next(names, None), "address": address, "why": why}
 
 

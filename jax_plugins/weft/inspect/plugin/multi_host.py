@@ -7,8 +7,8 @@ from typing import Any
 from jax_plugins.weft.inspect.plugin.api import Api
 from jax_plugins.weft.inspect.plugin.devices import create_client, identify_device
 from jax_plugins.weft.inspect.plugin.journal import ProbeError
-from jax_plugins.weft.inspect.plugin.options import OptionValue
 from jax_plugins.weft.inspect.plugin.store import Store
+from jax_plugins.weft.options import OptionValue
 
 NODES = 2
 
