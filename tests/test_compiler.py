@@ -3,35 +3,14 @@
 import re
 import threading
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 import psutil
 import pytest
+from compiling import compile_for
 from jax import lax
-from jax.extend.backend import get_compile_options
-from jax.sharding import AbstractMesh, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from jax_plugins.weft.compat import mlir
 from jax_plugins.weft.compiler.artifact_pb2 import Step
-from jax_plugins.weft.compiler.pipeline import compile_program
-
-
-def compile_for(count, function, *shapes, in_process=False, manual=True, dump=None):
-    mesh = AbstractMesh((count,), ("x",))
-    if manual:
-        function = jax.shard_map(
-            function, mesh=mesh, in_specs=P("x"), out_specs=P("x"), check_vma=False
-        )
-    sharding = NamedSharding(mesh, P("x"))
-    arguments = [jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding) for shape in shapes]
-    lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cpu",))
-    options = get_compile_options(num_replicas=1, num_partitions=count)
-    options.executable_build_options.use_spmd_partitioning = True
-    options.executable_build_options.use_shardy_partitioner = True
-    code = mlir.to_bytes(lowered.compiler_ir())
-    return compile_program(code, options.SerializeAsString(), in_process=in_process, dump=dump)
 
 
 def stage_texts(artifact):

@@ -3,7 +3,16 @@
 Importing this package loads neither JAX nor the native library.
 """
 
+import os
+import pkgutil
 from typing import Any
+
+# Run in a checkout, Python finds these sources ahead of the installed package, which alone has the
+# library and the generated modules.
+__path__ = sorted(
+    pkgutil.extend_path(__path__, __name__),
+    key=lambda folder: not os.path.exists(f"{folder}/compat/xla_pb2.py"),
+)
 
 from jax_plugins.weft.drivers.communicator import Communicator, Group
 from jax_plugins.weft.errors import WeftError
