@@ -63,7 +63,7 @@ def test_an_executable_from_another_version_or_with_a_flipped_bit_is_refused():
 
 @contextlib.contextmanager
 def compile_cache(folder):
-    """Yields a list that gets an item for each hit. In-memory caches start empty, as on a restart."""
+    """Yields a list that gets an item for each hit. Memory starts empty, as on a restart."""
     hits = []
 
     def listen(event, **_):

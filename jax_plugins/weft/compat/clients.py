@@ -35,8 +35,8 @@ def forward_ffi_targets_to_cpu() -> None:
     """Makes a target or type that is registered for "weft" reach XLA:CPU."""
 
     # It is called under the lock that xla_client's own function takes.
-    def register(name: str, target: Any, _platform: str, *rest: Any) -> None:
-        _jax.register_custom_call_target(name, target, "Host", *rest)
+    def register(name: str, target: Any, _: str, /, *args: Any, **kwargs: Any) -> None:
+        _jax.register_custom_call_target(name, target, "Host", *args, **kwargs)
 
     xla_client.register_custom_call_handler("weft", register)
     xla_client.register_custom_type_handler("weft", _jax.register_custom_type)

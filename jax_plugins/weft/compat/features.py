@@ -93,7 +93,7 @@ def _choose_branches_like(like: str) -> None:
 
 
 def _export_like(like: str) -> None:
-    """Exports for `like` by default, as JAX did before weft was installed, and calls such exports."""
+    """Exports for `like` by default, as JAX did without weft, and calls such exports."""
     original = _export.default_export_platform
 
     @functools.wraps(original)
@@ -137,7 +137,7 @@ def _enable_dlpack() -> None:
 
         cpu = xla_bridge.local_devices(backend="cpu")[0]
         with jax.transfer_guard("allow"):
-            view = clients.put(clients.to_host(self), cpu, in_place=True)
+            view: Any = clients.put(clients.to_host(self), cpu, in_place=True)
         return export(view, **options)
 
     def describe_view(self: Any) -> Any:

@@ -37,7 +37,7 @@ def _stop(module: bytes) -> None:
 
 @contextlib.contextmanager
 def _stopping_early() -> Iterator[None]:
-    """The hook costs every CPU compile of the process a copy of its module, so it comes and goes."""
+    """The hook costs every CPU compile a copy of its module, so it comes and goes."""
     global _users
     with _lock:
         _users += 1

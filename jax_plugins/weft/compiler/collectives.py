@@ -80,7 +80,9 @@ def _fold(op: Op, stacked: Value) -> Value:
     parts = [reshape(tools.rows(stacked, i, i + 1), dimensions) for i in range(count)]
     total = parts[0]
     for part in parts[1:]:
-        axes = {"dimensions": ir.DenseI64ArrayAttr.get(range(len(dimensions)))}
+        axes: dict[str, ir.Attribute] = {
+            "dimensions": ir.DenseI64ArrayAttr.get(range(len(dimensions)))
+        }
         step = ir.Operation.create("stablehlo.map", [total.type], [total, part], axes, regions=1)
         copy = op.clone().operation
         tools.body(copy).append_to(step.regions[0])

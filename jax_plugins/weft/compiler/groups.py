@@ -41,7 +41,7 @@ class Grid:
             channel = attribute(op, "channel_handle")
             has_channel = channel is not None and stablehlo.ChannelHandle(channel).handle > 0
 
-        replicas, partitions = range(self.replicas), range(self.partitions)
+        replicas, partitions = list(range(self.replicas)), list(range(self.partitions))
         step = self.partitions
         if not has_channel:
             return [[r * step + p for r in ids] for ids in listed or [replicas] for p in partitions]

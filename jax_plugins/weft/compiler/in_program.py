@@ -72,7 +72,7 @@ def _chain_call(op: Op, chain: Value, spec: Collective) -> Value:
     return call.results[0]
 
 
-def _row_major(value: Value) -> object:
+def _row_major(value: Value) -> ir.Attribute:
     rank = len(tools.shape(value))
     order = list(reversed(range(rank))) if rank else ""
     return ir.Attribute.parse(f"dense<{order}> : tensor<{rank}xindex>")

@@ -35,7 +35,7 @@ def build_stage(
     module = ir.Module.create()
     module.operation.attributes["sym_name"] = ir.StringAttr.get(name)
     with ir.InsertionPoint(module.body):
-        main = func.FuncOp("main", ([v.type for v in inputs], [v.type for v in outputs]))
+        main: Op = func.FuncOp("main", ([v.type for v in inputs], [v.type for v in outputs]))
     block = main.add_entry_block()
     copies: dict[Value, Value] = dict(zip(inputs, block.arguments, strict=True))
     with ir.InsertionPoint(block):

@@ -1,4 +1,4 @@
-"""The staged way: cuts a program at its collectives into one-device stages and a plan to run them."""
+"""The staged way: cuts a program at its collectives into one-device stages and a plan."""
 
 import collections
 from collections.abc import Sequence
@@ -138,7 +138,7 @@ class Cutter:
         last_read: dict[Value, int],
         escapes: set[Value],
     ) -> list[pb.Step]:
-        """`direct` is what the steps right after it read. Among those, it must make the constants."""
+        """`direct` is what the next steps read. It must make the constants among those."""
         ops: list[Op] = []
         made: dict[Value, None] = {}
         inputs: dict[Value, None] = {}

@@ -13,8 +13,8 @@ from jax_plugins.weft.drivers.driver import Driver
 from jax_plugins.weft.errors import WeftError
 from jax_plugins.weft.settings import Settings
 
-# XLA:CPU's devices are all the same memory, so many of weft's share one, and a program compiles once
-# for them all. XLA lets one device have 32 launches in flight.
+# XLA:CPU's devices are all the same memory, so many of weft's share one, and a program compiles
+# once for them all. XLA lets one device have 32 launches in flight.
 _SHARING = 16
 
 

@@ -31,10 +31,10 @@ class Group:
 class Communicator:
     """Subclass it, and give the class as `communicator` of a `weft.drivers` entry point.
 
-    weft makes one for each local device and group, on first use, and calls it on that device's own
+    weft makes one for each local device and group, on first use, and calls it on that device's
     thread. Arrays are `jax.Array`s on `group.device`. A method must leave its argument unchanged
     and return a new array there, or NotImplemented to have weft do it. All ranks must make the same
-    choice. `reducer` is "sum", "product", "min", "max", "and", "or" or "xor". G is the group's size.
+    choice. `reducer` is "sum", "product", "min", "max", "and", "or" or "xor". There are G ranks.
     """
 
     def __init__(self, group: Group) -> None:

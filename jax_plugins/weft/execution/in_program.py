@@ -19,7 +19,7 @@ class InProgramExecutable(Executable):
     def _describe(self) -> xla_pb2.Module:
         module = compiled = clients.optimized_module(self._stages[0])
         if self._artifact.takes_context:
-            # The partitioned module shows the collectives and shardings that JAX and users look for.
+            # The partitioned module shows the collectives and shardings that users look for.
             module = xla_pb2.Module.FromString(self._artifact.hlo)
             parameters = compiled.signature.parameters[:-_CONTEXT_ARGUMENTS]
             pairs = [
@@ -33,7 +33,8 @@ class InProgramExecutable(Executable):
             for entry in module.aliases.entries:
                 entry.output_index[:] = (list(entry.output_index) or [0]) if is_tuple else []
             module.ClearField("donors")
-        donated = {each.parameter for each in (*compiled.aliases.entries, *compiled.donors.entries)}
+        donated = {each.parameter for each in compiled.aliases.entries}
+        donated |= {each.parameter for each in compiled.donors.entries}
         self.donates = [index in donated for index in range(len(module.signature.parameters))]
         return module
 

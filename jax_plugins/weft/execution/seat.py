@@ -61,7 +61,7 @@ class Seat:
 def _role(spec: Collective, devices: Sequence[int], position: int) -> Role:
     groups = [group.members for group in spec.groups]
     if spec.kind != "collective-permute":
-        own = next((group for group in groups if position in group), [])
+        own: Sequence[int] = next((group for group in groups if position in group), [])
         return Role(spec, tuple(devices[member] for member in own))
     involved = sorted({member for pair in groups for member in pair})
     return Role(
