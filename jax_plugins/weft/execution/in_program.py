@@ -34,7 +34,6 @@ class InProgramExecutable(Executable):
                 entry.output_index[:] = (list(entry.output_index) or [0]) if is_tuple else []
             module.ClearField("donors")
         donated = {each.parameter for each in compiled.aliases.entries}
-        donated |= {each.parameter for each in compiled.donors.entries}
         self.donates = [index in donated for index in range(len(module.signature.parameters))]
         return module
 
