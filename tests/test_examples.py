@@ -7,13 +7,22 @@ import re
 import runpy
 from pathlib import Path
 
+import jaxlib
 import numpy as np
 import pytest
 from commands import run
+from conftest import driver_environment
+from jobs import Job
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 STEPS = 4
 TINY = ["--width=8", "--layers=1", f"--steps={STEPS}"]
+QUICK_COMPILES = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
+if jaxlib.__version__.startswith("0.10."):
+    QUICK_COMPILES += " --xla_cpu_use_fusion_emitters=false"
 
 
 def load(name):
@@ -47,9 +56,13 @@ def stock_losses():
     return found
 
 
-@pytest.mark.on("1+1-tcp-toy", "2+2-shm-toy", "1+1-shm-xla", "2+2-tcp-xla")
-def test_training_on_a_vendors_plugin(job, tmp_path):
-    outputs = job.run(output_of, "train_transformer", [*TINY, f"--checkpoints={tmp_path}"])
+@pytest.mark.xdist_group("training")
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("driver", ["toy", "xla"])
+def test_training_on_a_vendors_plugin(driver, devices, tmp_path):
+    env = driver_environment(driver, devices) | {"XLA_FLAGS": QUICK_COMPILES}
+    with Job((devices, devices), env=env, forked=True) as job:
+        outputs = job.run(output_of, "train_transformer", [*TINY, f"--checkpoints={tmp_path}"])
     np.testing.assert_allclose(losses(outputs[0]), stock_losses(), atol=1e-4)
     assert f"restored onto {{'fsdp': {job.device_count}, 'tensor': 1}}" in outputs[0]
 
@@ -69,12 +82,13 @@ train_transformer.main()
 """
 
 
+@pytest.mark.xdist_group("training")
 def test_training_resumes_from_its_checkpoint_after_a_kill(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(KILLED_IN_STEP_4)
     arguments = [*TINY, "--save-every=2", f"--checkpoints={tmp_path / 'run'}"]
     launch = ["weft-run", "-n", 2, "--max-restarts", 1, script, *arguments]
-    done = run(*launch, PYTHONPATH=EXAMPLES, WEFT_LOCAL_DEVICES=2)
+    done = run(*launch, PYTHONPATH=EXAMPLES, WEFT_LOCAL_DEVICES=2, XLA_FLAGS=QUICK_COMPILES)
     assert done.returncode == 0, done.stderr
     before, after = done.stdout.split("resumed after step 2")
     expected = stock_losses()

@@ -9,8 +9,6 @@ import shutil
 import socket
 from typing import Any
 
-import jax
-import jaxlib
 import psutil
 
 from jax_plugins.weft import __version__, _native, compat, network, settings
@@ -78,6 +76,9 @@ def _settings(findings: list[dict[str, str]]) -> tuple[settings.Settings, dict[s
 
 
 def _versions(findings: list[dict[str, str]]) -> dict[str, str]:
+    import jax
+    import jaxlib
+
     if problem := compat.why_unsupported():
         findings.append(finding("error", problem))
     platforms = os.environ.get("JAX_PLATFORMS", "")
