@@ -8,9 +8,9 @@ set -euo pipefail
 
 flavour=${1:-plain}
 case $flavour in
-  plain) options=(-DCMAKE_BUILD_TYPE=Release) ;;
-  address) options=(-DCMAKE_CXX_FLAGS=-O1 "-DWEFT_SANITIZE=address,undefined") ;;
-  thread) options=(-DCMAKE_CXX_FLAGS=-O1 -DWEFT_SANITIZE=thread) ;;
+  plain) flags='' options=(-DCMAKE_BUILD_TYPE=Release) ;;
+  address) flags=-O1 options=("-DWEFT_SANITIZE=address,undefined") ;;
+  thread) flags=-O1 options=(-DWEFT_SANITIZE=thread) ;;
   *)
     echo "run.sh: unknown flavour '$flavour'. Choose plain, address or thread." >&2
     exit 2
@@ -22,6 +22,9 @@ if command -v ninja >/dev/null; then export CMAKE_GENERATOR=Ninja; fi
 root=$(cd "$(dirname "$0")/../.." && pwd)
 build=$root/build/core-$flavour
 mkdir -p "$build"
+# With no absolute path in an object, every clone shares ccache's copy of it.
+export CCACHE_BASEDIR=$root
+options+=("-DCMAKE_CXX_FLAGS=$flags \"-ffile-prefix-map=$root=.\"")
 (
   flock 9
   cmake -S "$root/plugin" -B "$build" -DWEFT_WERROR=ON "${options[@]}"
