@@ -85,8 +85,9 @@ class Home:
         finally:
             run(*UV, "pip", "uninstall", *environment, "jax-weft", "toy-device", "xla-cpu-pjrt")
 
-    def run(self, program, *arguments, **env):
-        return run(self._folder / "venv" / "bin" / program, *arguments, env=env, cwd=self._folder)
+    def run(self, program, *arguments, cwd=None, **env):
+        command = self._folder / "venv" / "bin" / program, *arguments
+        return run(*command, env=env, cwd=cwd or self._folder)
 
     def check_hello(self, **env):
         result = self.run("weft-run", "-n", "2", "hello.py", **env)
@@ -110,6 +111,14 @@ def test_the_wheel_has_working_commands(wheel, home):
         home.check_hello()
         assert "weft" in home.run("pjrt_inspect", "plugin").stdout
         assert "--port" in home.run("weft-coordinator", "--help").stdout
+
+
+def test_python_works_in_a_checkout(wheel, home, clone, tmp_path):
+    """There, the sources come before the installed package on sys.path."""
+    run("git", "clone", clone, tmp_path)
+    program = "import jax; print(jax.default_backend(), jax.numpy.arange(5).sum())"
+    with home.installed(wheel):
+        assert home.run("python", "-c", program, cwd=tmp_path).stdout == "weft 10\n"
 
 
 def test_the_toy_installs_as_a_driver(wheel, clone, home):
