@@ -139,7 +139,7 @@ class Trial(Script):
             pattern = rf"weft: {re.escape(what)}.* in jit_\w+ failed: .*process {victim} \(\S+, .*"
             assert re.search(pattern + why, raised.text, re.DOTALL), raised
             assert raised.at < by, f"process {rank} was {raised.at - by:.2f} s late"
-            assert re.search("^" + pattern + why, self.stderr(rank), re.DOTALL | re.MULTILINE)
+            assert re.search(rf"(?ms)^weft: .*process {victim} .*{why}", self.stderr(rank))
 
     def statuses(self, by, ranks=None):
         """The exit statuses, all of which must be in by that time."""

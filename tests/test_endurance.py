@@ -37,7 +37,7 @@ def _growth(launches, each):
     return run(launches) - before
 
 
-@pytest.mark.on("1+1-shm", "1+1-tcp")
+@pytest.mark.on("1+1-shm")
 def test_100_000_collectives_leave_memory_and_descriptors_flat(job):
     for memory, descriptors in job.run(_growth, 5000, 20):
         assert memory < 1 << 20

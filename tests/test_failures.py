@@ -179,6 +179,7 @@ def test_a_script_can_catch_the_error_and_finish_its_work():
     source = """
         total = Sum()
         total.check()
+        meet()
         if RANK == 2:
             os._exit(9)
         for _ in range(2):

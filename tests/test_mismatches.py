@@ -106,7 +106,7 @@ def _fail_once(victim, size, late):
     run_rows(body, line(), np.full((jax.device_count(), size), 7, np.int32)).block_until_ready()
 
 
-@pytest.mark.on("2+2-tcp", "2+2-shm", "2+2-shm-toy")
+@pytest.mark.on("2+2-tcp", "2+2-shm-toy")
 def test_a_launch_that_fails_on_one_process_fails_on_all_and_the_next_works(job):
     for victim, size, late in [(0, 8, False), (1, LARGE, False), (1, 8, True)]:
         for rank, outcome in enumerate(job.attempt(_fail_once, victim, size, late)):

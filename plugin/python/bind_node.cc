@@ -18,7 +18,7 @@ constexpr Duration kGrace = 6s;
 // A process that has finished waits at least this long for others that are still at work.
 constexpr Duration kWaitForOthers = 30min;
 // How long a program gets to run into the job's failure before it is interrupted.
-constexpr Duration kTimeToNotice = 1500ms;
+constexpr Duration kTimeToNotice = 1s;
 constexpr Duration kGilLimit = 1s;
 constexpr Duration kForever = 24h * 365 * 100;
 
