@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 from jax.extend.backend import get_compile_options
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_plugins.weft.compat import mlir
@@ -11,7 +11,7 @@ from jax_plugins.weft.compiler.pipeline import compile_program
 
 
 def compile_for(count, function, *shapes, in_process=False, manual=True, dump=None):
-    mesh = AbstractMesh((count,), ("x",))
+    mesh = AbstractMesh((count,), ("x",), axis_types=(AxisType.Auto,))
     if manual:
         function = jax.shard_map(
             function, mesh=mesh, in_specs=P("x"), out_specs=P("x"), check_vma=False

@@ -30,7 +30,7 @@ def shared_job(name):
         layout, transport, driver = [*name.split("-"), None, None][:3]
         devices = [int(count) for count in layout.split("+")]
         env = {"WEFT_TRANSPORT": transport or "", **driver_environment(driver, max(devices))}
-        _running[name] = Job(devices, env=env)
+        _running[name] = Job(devices, env=env, forked=True)
     return _running[name]
 
 

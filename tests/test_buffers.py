@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from arrays import assert_shards, line, per_device, spread
 from jax.experimental.layout import Format, Layout
-from jax.sharding import NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 built_in = pytest.mark.on("4", "2+2-shm")
@@ -18,7 +18,8 @@ any_driver = pytest.mark.on("4", "2+2-shm", "2+2-shm-toy")
 STANDARD = ["bool", "float16", "float32", "float64", "complex64", "complex128"]
 STANDARD += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 NARROW = ["bfloat16", "int4", "uint4", "int2", "uint2", "float4_e2m1fn"]
-NARROW += [name for name in dir(jnp) if name.startswith("float8_")]
+NARROW += [f"float8_{kind}" for kind in ("e3m4", "e4m3", "e4m3fn", "e4m3fnuz", "e4m3b11fnuz")]
+NARROW += [f"float8_{kind}" for kind in ("e5m2", "e5m2fnuz", "e8m0fnu")]
 
 
 def address(array):
@@ -54,6 +55,16 @@ def test_donation_reuses_the_memory_and_deletes_the_input(job):
             result = program(value)
             assert value.is_deleted() and address(result) == before
             assert_shards(result, rows + 4)
+
+    job.run(check)
+
+
+@built_in
+def test_a_donation_that_fits_no_result_is_declined(job):
+    def check():
+        value = spread(np.ones((8, 2), np.float32), line(), P("x"))
+        assert_shards(jax.jit(lambda x: x @ x.T, donate_argnums=0)(value), np.full((8, 8), 2, "f"))
+        assert not value.is_deleted()
 
     job.run(check)
 
@@ -119,7 +130,7 @@ def test_layouts(job):
         rows = np.arange(48, dtype=np.float32).reshape(8, 6)
         columns = Layout(major_to_minor=(1, 0))
         for sharding in (
-            SingleDeviceSharding(jax.local_devices()[0]),
+            jnp.zeros(()).sharding,
             NamedSharding(line(), P("x")),
         ):
             value = jax.make_array_from_callback(rows.shape, sharding, rows.__getitem__)

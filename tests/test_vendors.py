@@ -15,6 +15,7 @@ from jobs import Failure, Job, Script, clean_environment
 
 on_toy = pytest.mark.on("2+2-shm-toy")
 ROWS = np.arange(16, dtype=np.float32).reshape(4, 4)
+INDICES = np.arange(4, dtype=np.float32)[:, None]
 
 
 @on_toy
@@ -98,6 +99,7 @@ def with_library(tmp_path_factory):
     env = {"WEFT_DRIVER": "toy-ccl", "TOY_DEVICE_COUNT": 2, "TOY_TRACE": trace}
     with Job([2, 2], env={**plugins.toy_environment(), **env}) as job:
         job.trace = trace
+        job.run(lambda: jax.device_count())
         yield job
 
 
@@ -112,6 +114,14 @@ class TestWithLibrary:
     def test_the_hardware_is_opened_once(self, with_library):
         with_library.run(lambda: (len(jax.devices()), len(jax.devices("toy"))))
         assert with_library.trace.read_text().count("create ") == 2
+
+    def test_a_stage_is_compiled_once_for_all_local_devices(self, with_library):
+        def run():
+            assert_shards(run_rows(lambda x: x + lax.axis_index("x"), line(), ROWS), ROWS + INDICES)
+
+        before = with_library.trace.read_text().count("compile ")
+        with_library.run(run)
+        assert with_library.trace.read_text().count("compile ") - before == with_library.size
 
     def test_it_takes_what_it_can_and_weft_the_rest(self, with_library):
         def check():

@@ -21,7 +21,9 @@ Runner = Callable[[list[jax.Array]], list[jax.Array]]
 block_until_ready = _jax.batched_block_until_ready
 _Semantics = _jax.HostBufferSemantics
 _aval = functools.lru_cache(maxsize=4096)(core.ShapedArray)
-_sharding = functools.cache(jax.sharding.SingleDeviceSharding)
+_sharding = functools.cache(
+    getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+)
 # Newer result handlers never check, and have no such argument.
 _SKIP_CHECKS = (True,) if "_skip_checks" in (_jax.array_result_handler.__doc__ or "") else ()
 

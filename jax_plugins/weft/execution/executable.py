@@ -140,10 +140,10 @@ class Executable(abc.ABC):
             options = clients.one_device_options(
                 self._options, target, partitioned=bool(self._artifact.hlo)
             )
+            # Loading the first device's code is quicker than compiling it again.
+            stages = self._with_executables().stages if self._compiled else self._artifact.stages
             try:
-                self._compiled[target] = [
-                    self._load_stage(stage, target, options) for stage in self._artifact.stages
-                ]
+                self._compiled[target] = [self._load_stage(s, target, options) for s in stages]
             except jax.errors.JaxRuntimeError as error:
                 raise self._site.locate(error, device, f"compiling {self.name}") from None
         return self._compiled[target]
@@ -158,6 +158,15 @@ class Executable(abc.ABC):
                     return loaded
         with mlir.make_ir_context():
             return clients.compile_and_load(mlir.parse(stage.code), target, options, callbacks)
+
+    def _with_executables(self) -> Artifact:
+        artifact = Artifact()
+        artifact.CopyFrom(self._artifact)
+        for stage, loaded in zip(artifact.stages, self._stages, strict=True):
+            # Without it, loading compiles the stage again.
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                stage.executable = loaded.client.serialize_executable(loaded)
+        return artifact
 
     def _prepare(self, device: int, devices: Sequence[int]) -> clients.Runner:
         seat = Seat(self._site.node, self._artifact, devices, device)
@@ -217,10 +226,4 @@ class Executable(abc.ABC):
         return totals
 
     def serialize(self) -> bytes:
-        artifact = Artifact()
-        artifact.CopyFrom(self._artifact)
-        for stage, loaded in zip(artifact.stages, self._stages, strict=True):
-            # Without it, loading compiles the stage again.
-            with contextlib.suppress(jax.errors.JaxRuntimeError):
-                stage.executable = loaded.client.serialize_executable(loaded)
-        return storage.pack(artifact, self._version)
+        return storage.pack(self._with_executables(), self._version)
