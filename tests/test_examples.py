@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import io
+import os
 import re
 import runpy
 from pathlib import Path
 
-import jaxlib
 import numpy as np
 import pytest
 from commands import run
@@ -21,8 +21,14 @@ QUICK_COMPILES = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_parallel_codegen_split_count=1"
 )
-if jaxlib.__version__.startswith("0.10."):
-    QUICK_COMPILES += " --xla_cpu_use_fusion_emitters=false"
+
+
+def hasten_the_vendors_compiler():
+    """Its XLA has one more flag, which halves the time. jaxlib's may not, and must not see it."""
+    from jaxlib import xla_client
+
+    assert xla_client.CompileOptions().executable_build_options.debug_options  # Reads XLA_FLAGS.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 
 def load(name):
@@ -62,6 +68,7 @@ def stock_losses():
 def test_training_on_a_vendors_plugin(driver, devices, tmp_path):
     env = driver_environment(driver, devices) | {"XLA_FLAGS": QUICK_COMPILES}
     with Job((devices, devices), env=env, forked=True) as job:
+        job.run(hasten_the_vendors_compiler)
         outputs = job.run(output_of, "train_transformer", [*TINY, f"--checkpoints={tmp_path}"])
     np.testing.assert_allclose(losses(outputs[0]), stock_losses(), atol=1e-4)
     assert f"restored onto {{'fsdp': {job.device_count}, 'tensor': 1}}" in outputs[0]
