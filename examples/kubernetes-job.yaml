@@ -62,11 +62,3 @@ spec:
             limits:
               cpu: 4
               memory: 8Gi
-          volumeMounts:
-            # The processes of one pod talk through shared memory, which is 64 MB by default.
-            - name: shm
-              mountPath: /dev/shm
-      volumes:
-        - name: shm
-          emptyDir:
-            medium: Memory
