@@ -1,0 +1,102 @@
+"""Bandwidth, memory and large jobs."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import join_scale
+import netns
+import programs
+from harness import Figure, compare, duration, start
+
+MIB = 1 << 20
+
+
+def _links() -> list[list[dict[str, Any]]]:
+    from jax_plugins import weft
+
+    return [rank["links"] for rank in weft.status()["ranks"]]
+
+
+def _bytes_between_hosts() -> int:
+    return sum(each["bytes_sent"] for own in _links() for each in own if each["transport"] == "tcp")
+
+
+def shaped() -> Iterator[Figure]:
+    """A 64 MiB all-reduce between network namespaces, on links of 1 Gbit/s"""
+    size = 64 * MIB
+    for count, processes, devices in [(2, 1, 1), (4, 1, 1), (2, 2, 2)]:
+        with netns.network(count, rate="1gbit") as network:
+            hosts = [host for host in network.hosts for _ in range(processes)]
+            with start(["weft"], [devices] * len(hosts), hosts=hosts) as sides:
+                [seconds] = compare(sides, programs.in_loop, "all-reduce", size, rounds=3).values()
+                job = sides["weft"]
+                before = sum(job.run(_bytes_between_hosts))
+                job.run(programs.time, 1)
+                sent = (sum(job.run(_bytes_between_hosts)) - before) / count
+        least = 2 * (count - 1) / count * size
+        name = f"{count} hosts of {processes * devices} devices"
+        share = 100 * least * 8 / 1e9 / seconds
+        target = 90 if devices == 1 else None
+        yield Figure(f"{name}, of the bound", share, target, unit="%", detail=duration(seconds))
+        yield Figure(f"{name}, bytes over the least", sent / least, 1.01, ceiling=True)
+
+
+def _peak_growth_in_a_step() -> int:
+    def kibibytes(field: str) -> int:
+        return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = kibibytes("VmRSS")
+    programs.time(1)
+    return (kibibytes("VmHWM") - before) * 1024
+
+
+def memory() -> Iterator[Figure]:
+    """Scratch memory, and time for each byte, on three processes"""
+    with start(["tcp", "shm"], [1] * 3) as sides:
+        for kind in ("all-reduce", "reduce-scatter"):
+            small, large = (
+                compare(sides, programs.in_loop, kind, n * MIB // 12 * 12, rounds=5)
+                for n in (16, 160)
+            )
+            for side, job in sides.items():
+                growth = max(job.run(_peak_growth_in_a_step)) / MIB
+                name = f"{kind}, {side}"
+                yield Figure(f"{name}, peak memory added", growth, 32, ceiling=True, unit=" MiB")
+                detail = f"16 MiB {duration(small[side])}, 160 MiB {duration(large[side])}"
+                slope = large[side] / small[side] / 10
+                yield Figure(f"{name}, 160 over 16 MiB, a byte", slope, 1.25, True, detail=detail)
+
+
+def _compile_for(count: int) -> tuple[float, int]:
+    import psutil
+    from compiling import compile_for
+
+    compile_for(2, lambda x: x.T @ x, (2, 4), in_process=True, manual=False)
+    threads, began = psutil.Process().num_threads(), time.perf_counter()
+    compile_for(count, lambda x: x.T @ x, (count, 4), in_process=True, manual=False)
+    return time.perf_counter() - began, psutil.Process().num_threads() - threads
+
+
+def _most_links_after_psums() -> int:
+    from arrays import psum_of_ranks
+
+    for size in (2, 1 << 18):
+        psum_of_ranks(size)
+    return max(map(len, _links()))
+
+
+def simulated() -> Iterator[Figure]:
+    """Large jobs, simulated"""
+    joined = join_scale.measure(1024, 8)
+    yield Figure("1,024 hosts of 8 devices join", joined["seconds"], 5, ceiling=True, unit=" s")
+    yield Figure("times that the reply is encoded", joined["encodings"], 1, ceiling=True, unit="")
+    with start(["weft"], [64]) as sides:
+        [(seconds, threads)] = sides["weft"].run(_compile_for, 1024)
+        [links] = sides["weft"].run(_most_links_after_psums)
+    detail = f"in {duration(seconds)}"
+    yield Figure("threads to partition for 1,024", threads, 0, True, unit="", detail=detail)
+    detail = "log2(64) for small data, and the ring's 2 for large"
+    yield Figure("links of a rank, of 64, for all-reduces", links, 8, True, unit="", detail=detail)
