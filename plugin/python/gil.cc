@@ -164,4 +164,12 @@ void BlockInterruptibly(const std::function<bool(Duration)>& wait) {
   }
 }
 
+void RaiseInMainThread(const std::string& text) {
+  if (gettid() != getpid()) return;
+  WithGil([&] {
+    const nb::object type = nb::module_::import_("jax.errors").attr("JaxRuntimeError");
+    RaiseLater(type(nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"))));
+  });
+}
+
 }  // namespace weft::python

@@ -61,5 +61,7 @@ void StopJanitor();
 
 // See Driver::Block.
 void BlockInterruptibly(const std::function<bool(Duration)>& wait);
+// See Driver::RaiseInCaller.
+void RaiseInMainThread(const std::string& text);
 
 }  // namespace weft::python

@@ -225,6 +225,7 @@ class PythonDriver final : public Driver {
   }
 
   void Block(const std::function<bool(Duration)>& wait) override { BlockInterruptibly(wait); }
+  void RaiseInCaller(const std::string& text) override { RaiseInMainThread(text); }
 
  private:
   template <typename... Arguments>

@@ -92,6 +92,9 @@ class Driver {
   // Calls `wait` until it returns true, on behalf of a caller that may hold the GIL. Throws if the
   // user interrupts.
   virtual void Block(const std::function<bool(Duration)>& wait) = 0;
+  // Raises a JaxRuntimeError once the current call has returned, if the caller is the main thread.
+  // An error from Execute itself would reach it as a ValueError.
+  virtual void RaiseInCaller(const std::string& text) = 0;
 
   bool memory_is_host = false;
 };

@@ -93,11 +93,13 @@ void Prepare(Task& task, const Shard& shard, std::span<const int64_t> kept) {
 }
 
 // A loop that never waits for its results must still end when the job does.
-void RequireLiveJob(Job& job, const Program& program) {
+void ReportDeadJob(Client& client, const Program& program) {
+  Job& job = client.node().job();
   if (job.epoch() == 0) return;
   if (const std::optional<Error> failure = job.failure()) {
     job.NoteError();
-    throw Error(failure->code(), "weft: ", program.first_collective, " failed: ", failure->what());
+    client.driver().RaiseInCaller(
+        Cat("weft: ", program.first_collective, " failed: ", failure->what()));
   }
 }
 
@@ -130,7 +132,7 @@ void Launch(Client& client, const std::shared_ptr<Program>& program, std::span<S
                 " has collectives, so it cannot ",
                 "run inside a host callback: the launch that made the callback holds the device");
   }
-  if (program->roster) RequireLiveJob(client.node().job(), *program);
+  if (program->roster) ReportDeadJob(client, *program);
   std::vector<Task> tasks;
   for (const Shard& shard : shards) {
     Queue& queue = client.queue(shard.device);
