@@ -163,6 +163,7 @@ def _begin_exit() -> None:
                 backend.node.linger()
         _exit_now(interrupt)
     _exiting = True
+    _native.end_of_program()
 
 
 def _shutdown(original: Callable[[], None]) -> None:

@@ -85,12 +85,19 @@ void Depart(int status, void* raw) {
   if (interrupted) raise(SIGINT);
 }
 
+// Python kills a thread that asks for the GIL once it has begun to finalize, so it locks this
+// first.
+std::mutex ending_program;
+bool program_has_ended = false;
+
 // Has Python end the program, or ends it from here if the program won't let go of the GIL.
 void EndProgram(const std::shared_ptr<Node>& node, const Held& callback, bool urgent) {
+  std::lock_guard lock(ending_program);
+  if (program_has_ended) return;
   const auto answered = std::make_shared<std::atomic<bool>>();
   StartThread("weft-closing", [=] {
     std::this_thread::sleep_for(kGilLimit);
-    if (*answered || !Py_IsInitialized()) return;
+    if (*answered) return;
     Log(LogLevel::kError, "exiting, since the job has failed and the program holds the GIL");
     node->Linger({});
     _exit(1);
@@ -101,7 +108,7 @@ void EndProgram(const std::shared_ptr<Node>& node, const Held& callback, bool ur
       callback.get()(urgent);
     });
   } catch (const Error&) {
-    // Python is already on its way out.
+    // The cause has been printed, and JAX will end this process if nothing else does.
   }
 }
 
@@ -119,6 +126,13 @@ void FollowClosing(const std::shared_ptr<Node>& node, const Held& callback) {
 
 void BindNode(nb::module_& module) {
   module.attr("PROTOCOL_VERSION") = kProtocolVersion;
+  module.def(
+      "end_of_program",
+      [] {
+        std::lock_guard lock(ending_program);
+        program_has_ended = true;
+      },
+      WithoutGil());
   module.def("describe_rdma_ports", &DescribeRdmaPorts);
   module.def("query_status",
              [](const std::string& address, int port, const nb::bytes& secret, Duration limit) {
