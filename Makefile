@@ -48,7 +48,7 @@ typecheck: $(VENV)/.weft $(VENV)/.lint
 		cp weft_coordinator/*_pb2.pyi weft_coordinator/*_grpc.py "$(CURDIR)/coordinator/weft_coordinator"
 	$(BIN)/mypy
 
-bench: $(VENV)/.weft $(VENV)/.bench
+bench: $(VENV)/.weft $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py
 
 clean:

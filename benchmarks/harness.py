@@ -69,7 +69,7 @@ def start(
     with contextlib.ExitStack() as stack:
         started = {}
         for side in sides:
-            env = {"PYTHONPATH": HERE, "JAX_NUM_CPU_DEVICES": devices[0], **_environment(side)}
+            env = {"PYTHONPATH": str(HERE), "JAX_NUM_CPU_DEVICES": devices[0], **_environment(side)}
             started[side] = stack.enter_context(jobs.Job(devices, env=env, **options))
         yield started
 

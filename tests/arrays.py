@@ -49,7 +49,7 @@ def assert_shards(actual, expected, tolerance=0):
 def psum_of_ranks(size=4):
     """Checks one all-reduce over every device."""
     count = jax.device_count()
-    rows = np.arange(count * size, dtype=np.float32).reshape(count, size)
+    rows = (np.arange(count * size) % 1009).astype(np.float32).reshape(count, size)
     total = run_rows(lambda row: jax.lax.psum(row, "x"), line(), rows)
     assert_shards(total, np.broadcast_to(rows.sum(0), rows.shape))
 

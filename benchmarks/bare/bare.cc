@@ -50,9 +50,17 @@ Fd ConnectRaw(int rank) {
 // The bytes of an all-reduce, with no framing and no arithmetic.
 void Swap(const Fd& socket, Bytes out, MutableBytes in) {
   while (!out.empty() || !in.empty()) {
-    out = out.subspan(SendSome(socket, {}, out.first(std::min<size_t>(out.size(), 256 << 10))));
+    out = out.subspan(SendSome(socket, {}, out.first(std::min(out.size(), kMaxFramePayload))));
     in = in.subspan(ReceiveSome(socket, in));
   }
+}
+
+// As XLA's buffers are.
+std::span<float> Aligned(std::vector<float>& memory, size_t size) {
+  constexpr size_t kLine = 64;
+  memory.resize((size + kLine) / sizeof(float));
+  const size_t skip = -reinterpret_cast<uintptr_t>(memory.data()) % kLine;
+  return std::span(memory).subspan(skip / sizeof(float), size / sizeof(float));
 }
 
 // Seconds for a step, on the slower process.
@@ -78,9 +86,11 @@ void Main(int rank, Transport transport, std::span<char*> sizes) {
   own.BeginLaunch(roster, 1);
   for (const char* text : sizes) {
     const size_t size = std::stoul(text);
-    std::vector<float> operand(size / sizeof(float), rank + 1), result(operand.size());
-    const Bytes in = std::as_bytes(std::span(operand));
-    const MutableBytes out = std::as_writable_bytes(std::span(result));
+    std::vector<float> memory[2];
+    const std::span operand = Aligned(memory[0], size), result = Aligned(memory[1], size);
+    std::ranges::fill(operand, rank + 1);
+    const Bytes in = std::as_bytes(operand);
+    const MutableBytes out = std::as_writable_bytes(result);
     const std::function<void()> sides[] = {[&] { own.Run(sum, {&in, 1}, {&out, 1}); },
                                            [&] {
                                              MPI_Allreduce(in.data(), out.data(), result.size(),

@@ -7,6 +7,7 @@
 namespace weft {
 namespace {
 
+constexpr unsigned kRoundsPerClock = 8;
 constexpr Duration kSlowYield = 1ms;
 constexpr Duration kRest = 100ms;
 // Each slow yield adds this much and each quick one takes 1 away, so a rare one is forgiven.
@@ -24,8 +25,14 @@ void Relax() {
 }  // namespace
 
 bool Spinner::Pause() {
+  // Reading the clock takes longer than a round does.
+  const unsigned every = spin_ > Duration() ? kRoundsPerClock : 1;
+  if (++rounds_ % every != 0) {
+    Relax();
+    return true;
+  }
   const Time now = Clock::now();
-  if (rounds_++ == 0) start_ = now;
+  if (rounds_ == every) start_ = now;
   if (now - start_ < spin_) {
     Relax();
     return true;

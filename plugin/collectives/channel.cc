@@ -5,6 +5,23 @@
 namespace weft {
 namespace {
 
+constexpr size_t kCacheLine = 64;
+// This much is still in the cache when it has been read.
+constexpr size_t kInCache = 256 << 10;
+
+void Apply(Receive& receive, const std::byte* from, size_t count) {
+  const size_t element = receive.kernel.element_size;
+  // The stream is cut anywhere, and stores that straddle cache lines are slow.
+  const size_t ragged = -reinterpret_cast<uintptr_t>(receive.data + receive.done) % kCacheLine;
+  const size_t first = count > kCacheLine ? ragged / element : 0;
+  for (const size_t part : {first, count - first}) {
+    if (part == 0) continue;
+    receive.kernel.apply(receive.data + receive.done, receive.operand + receive.done, from, part);
+    receive.done += part * element;
+    from += part * element;
+  }
+}
+
 // Only one thread writes a counter, so it needs no locked instruction.
 void Count(std::atomic<uint64_t>& counter, size_t size) {
   counter.store(counter.load(std::memory_order_relaxed) + size, std::memory_order_relaxed);
@@ -82,7 +99,10 @@ bool Channel::Pull(Receive& receive) {
   const size_t allowed = receive.Allowed();
   size_t got = 0;
   if (receive.kernel.apply != nullptr) {
-    got = Reduce(receive, allowed);
+    const bool in_result = link_->PeekCopies() && receive.data != receive.operand;
+    if (allowed >= receive.kernel.element_size && in_left_ > 0) {
+      got = in_result ? ReduceInResult(receive, allowed) : ReduceFromLink(receive, allowed);
+    }
   } else if (const size_t wanted = std::min(allowed, in_left_); wanted > 0) {
     got = link_->Read({receive.data + receive.done, wanted});
     receive.done += got;
@@ -92,14 +112,8 @@ bool Channel::Pull(Receive& receive) {
   return got > 0 || !in_open_;
 }
 
-// Returns the bytes taken from the link. `receive.done` moves by whole elements.
-size_t Channel::Reduce(Receive& receive, size_t allowed) {
+size_t Channel::ReduceFromLink(Receive& receive, size_t allowed) {
   const size_t element = receive.kernel.element_size;
-  if (allowed < element || in_left_ == 0) return 0;
-  const auto apply = [&](const std::byte* from, size_t count) {
-    receive.kernel.apply(receive.data + receive.done, receive.operand + receive.done, from, count);
-    receive.done += count * element;
-  };
   const Bytes ready = link_->Peek();
   size_t size = std::min(ready.size(), in_left_);
   if (size == 0) return 0;
@@ -107,13 +121,24 @@ size_t Channel::Reduce(Receive& receive, size_t allowed) {
     size = std::min(size, element - split_size_);
     std::memcpy(split_.data() + split_size_, ready.data(), size);
     split_size_ = (split_size_ + size) % element;
-    if (split_size_ == 0) apply(split_.data(), 1);
+    if (split_size_ == 0) Apply(receive, split_.data(), 1);
   } else {
     const size_t count = std::min(size, allowed) / element;
-    apply(ready.data(), count);
+    Apply(receive, ready.data(), count);
     size = count * element;
   }
   link_->Consume(size);
+  return size;
+}
+
+// The bytes land where their result will be, which leaves one buffer fewer to keep in the cache.
+size_t Channel::ReduceInResult(Receive& receive, size_t allowed) {
+  const size_t element = receive.kernel.element_size;
+  std::byte* const place = receive.data + receive.done;
+  const size_t size =
+      link_->Read({place + split_size_, std::min({allowed - split_size_, in_left_, kInCache})});
+  Apply(receive, place, (split_size_ + size) / element);
+  split_size_ = (split_size_ + size) % element;
   return size;
 }
 

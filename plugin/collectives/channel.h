@@ -41,7 +41,9 @@ class Channel {
   using Prefix = std::array<std::byte, sizeof(FrameHeader) + kMaxLabel>;
 
   bool FillPrefix(size_t size);
-  size_t Reduce(Receive& receive, size_t allowed);
+  // These return the bytes taken from the link. `receive.done` moves by whole elements.
+  size_t ReduceFromLink(Receive& receive, size_t allowed);
+  size_t ReduceInResult(Receive& receive, size_t allowed);
   void Took(size_t size);
 
   std::unique_ptr<Link> link_;

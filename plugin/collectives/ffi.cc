@@ -1,11 +1,21 @@
 #include "collectives/ffi.h"
 
+#include <sys/mman.h>
+
 #include "xla/ffi/api/ffi.h"
 
 namespace weft {
 namespace {
 
 namespace ffi = xla::ffi;
+
+// A large result is often fresh memory, whose page faults would take longer than the collective.
+void PreferHugePages(MutableBytes memory) {
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (memory.size() < 2 * kHugePage) return;
+  const size_t skip = -reinterpret_cast<uintptr_t>(memory.data()) % kHugePage;
+  madvise(memory.data() + skip, (memory.size() - skip) / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
 
 ffi::Error Call(ffi::RemainingArgs operands, ffi::RemainingRets results, int32_t index) {
   thread_local std::vector<Bytes> inputs;
@@ -20,7 +30,7 @@ ffi::Error Call(ffi::RemainingArgs operands, ffi::RemainingRets results, int32_t
       inputs.push_back(memory(*operands.get<ffi::AnyBuffer>(i)));
     }
     for (size_t i = 0; i < results.size(); ++i) {
-      outputs.push_back(memory(**results.get<ffi::AnyBuffer>(i)));
+      PreferHugePages(outputs.emplace_back(memory(**results.get<ffi::AnyBuffer>(i))));
     }
     const CollectiveTable* table;
     if (inputs.at(0).size() != sizeof(table) || outputs.at(0).size() != sizeof(table)) {

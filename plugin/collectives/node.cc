@@ -92,7 +92,7 @@ std::string Node::Status() const {
   const std::optional<Error> failure = job_.failure();
   std::lock_guard lock(mutex_);
   std::string ranks;
-  for (const auto& [key, rank] : ranks_) ranks += (ranks.empty() ? "" : ",") + rank->Status();
+  for (const auto& [key, rank] : ranks_) ranks += Cat(ranks.empty() ? "" : ",", rank->Status());
   return Cat(R"({"failure":)", failure ? JsonString(failure->what()) : "null", R"(,"finished":)",
              left_ ? "true" : "false", R"(,"ranks":[)", ranks, "]}");
 }

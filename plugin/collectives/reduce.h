@@ -29,7 +29,7 @@ inline constexpr size_t kLargestElement = 16;
 // Every kernel is commutative to the last bit: a NaN result is always the same NaN, and -0 is less
 // than +0. So two replicas that combine the same pair in opposite order agree.
 struct Kernel {
-  // out[i] = a[i] op b[i]. `out` may be `a`. No pointer needs any alignment.
+  // out[i] = a[i] op b[i]. `out` may be `a` or `b`. No pointer needs any alignment.
   void (*apply)(std::byte* out, const std::byte* a, const std::byte* b, size_t count) = nullptr;
   size_t element_size = 1;
 };

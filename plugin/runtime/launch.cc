@@ -103,10 +103,18 @@ void ReportDeadJob(Client& client, const Program& program) {
   }
 }
 
-bool CanRunHere(const Task& task) {
-  return !task.program->roster && !task.program->calls_host &&
-         task.program->quick.load(std::memory_order_relaxed) &&
-         std::ranges::all_of(task.arguments, [](const auto& it) { return it->ready->ready(); });
+bool IsQuick(const Program& program) {
+  return !program.roster && !program.calls_host && program.quick.load(std::memory_order_relaxed);
+}
+
+// Runs the task on this thread, if that won't keep it long.
+bool TryToRunHere(Queue& queue, Task& task) {
+  if (!IsQuick(*task.program) || !queue.TryClaim()) return false;
+  const bool ready =
+      std::ranges::all_of(task.arguments, [](const auto& it) { return it->ready->ready(); });
+  if (ready) task.Run();
+  queue.Release();
+  return ready;
 }
 
 void Submit(Client& client, std::span<Task> tasks) {
@@ -115,7 +123,8 @@ void Submit(Client& client, std::span<Task> tasks) {
     size_t weight = 0;
     for (const ContentsPtr& argument : task.arguments) weight += argument->weight.exchange(0);
     Queue& queue = client.queue(task.device);
-    queue.Submit([task = std::move(task)]() mutable { task.Run(); }, weight);
+    const bool quick = IsQuick(*task.program);
+    queue.Submit([task = std::move(task)]() mutable { task.Run(); }, weight, quick);
   }
 }
 
@@ -164,12 +173,9 @@ void Launch(Client& client, const std::shared_ptr<Program>& program, std::span<S
   for (; ran < tasks.size(); ++ran) {
     if (nested) {
       tasks[ran].Run();
-      continue;
+    } else if (!TryToRunHere(client.queue(tasks[ran].device), tasks[ran])) {
+      break;
     }
-    Queue& queue = client.queue(tasks[ran].device);
-    if (!CanRunHere(tasks[ran]) || !queue.TryClaim()) break;
-    tasks[ran].Run();
-    queue.Release();
   }
   if (ran == tasks.size()) return;
   client.driver().Collect();

@@ -12,6 +12,7 @@ constexpr size_t kMostHeavyTasks = 32;
 constexpr size_t kMostWeight = 256 << 20;
 // The next task of a loop in Python usually comes within this long.
 constexpr Duration kStayAwake = 150us;
+constexpr Duration kCatchUp = 1ms;
 
 thread_local bool on_queue_thread = false;
 
@@ -19,7 +20,7 @@ thread_local bool on_queue_thread = false;
 
 bool Queue::OnQueueThread() { return on_queue_thread; }
 
-void Queue::Submit(std::function<void()> task, size_t weight) {
+void Queue::Submit(std::function<void()> task, size_t weight, bool quick) {
   std::unique_lock lock(mutex_);
   if (stopped_) {
     lock.unlock();
@@ -28,14 +29,20 @@ void Queue::Submit(std::function<void()> task, size_t weight) {
   if (!thread_.joinable()) thread_ = StartThread(name_, [this] { Run(); });
   tasks_.emplace_back(std::move(task), weight);
   weight_ += weight;
+  ++submitted_;
+  if (!quick) last_slow_ = submitted_;
   lock.unlock();
   has_tasks_.store(true, std::memory_order_relaxed);
   work_.notify_one();
 }
 
 bool Queue::TryClaim() {
-  std::lock_guard lock(mutex_);
-  return tasks_.empty() && !std::exchange(busy_, true);
+  std::unique_lock lock(mutex_);
+  const auto caught_up = [&] { return finished_ == submitted_; };
+  if (!caught_up() && finished_ >= last_slow_ && !progress_.wait_for(lock, kCatchUp, caught_up)) {
+    last_slow_ = finished_ + 1;
+  }
+  return caught_up() && !std::exchange(busy_, true);
 }
 
 void Queue::Release() {
@@ -89,6 +96,7 @@ void Queue::Run() {
     lock.unlock();
     std::exchange(task, nullptr)();
     lock.lock();
+    ++finished_;
     busy_ = false;
     progress_.notify_all();
   }

@@ -21,9 +21,10 @@ class Queue {
   static bool OnQueueThread();
 
   // `task` must not throw. `weight` is the memory that it keeps alive while it waits.
-  void Submit(std::function<void()> task, size_t weight = 0);
+  void Submit(std::function<void()> task, size_t weight = 0, bool quick = false);
 
-  // If nothing is queued or running, takes the queue for the calling thread, until Release.
+  // If nothing is queued or running, takes the queue for the calling thread, until Release. It
+  // waits a moment for tasks that are all quick, or a loop that once fell behind would stay so.
   bool TryClaim();
   void Release();
 
@@ -45,6 +46,10 @@ class Queue {
   std::deque<std::pair<std::function<void()>, size_t>> tasks_;
   std::atomic<bool> has_tasks_{false};
   size_t weight_ = 0;
+  // Tasks are numbered from 1.
+  uint64_t submitted_ = 0;
+  uint64_t finished_ = 0;
+  uint64_t last_slow_ = 0;
   bool busy_ = false;
   bool stopped_ = false;
   std::thread thread_;

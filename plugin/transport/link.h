@@ -42,6 +42,8 @@ class Link {
   // in place. Empty if there are none. Throws LinkError once the peer is gone and all are consumed.
   virtual Bytes Peek() = 0;
   virtual void Consume(size_t size) = 0;
+  // Whether Peek has to copy the bytes anyway, so that Read costs no more.
+  virtual bool PeekCopies() const { return false; }
 
   // Copies out bytes that have arrived and returns how many.
   virtual size_t Read(MutableBytes into) {

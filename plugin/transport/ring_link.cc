@@ -18,9 +18,16 @@ constexpr size_t kPiece = 32 << 10;
 // Two cache lines, because x86 fetches lines in pairs.
 constexpr size_t kApart = 128;
 
+// A short write is repeated beside its counter, so that the reader gets both in one cache miss. The
+// counter's top byte is the length of that echo, and 0 while there is none or it is being replaced.
+constexpr size_t kEchoWords = kApart / sizeof(uint64_t) - 1;
+constexpr int kEchoShift = 56;
+constexpr uint64_t kCountMask = (uint64_t{1} << kEchoShift) - 1;
+
 // All zeros is the empty ring.
 struct Ring {
   alignas(kApart) std::atomic<uint64_t> written;
+  std::atomic<uint64_t> echo[kEchoWords];
   alignas(kApart) std::atomic<uint64_t> read;
   alignas(kApart) std::atomic<bool> reader_asleep;
   std::atomic<bool> writer_asleep;
@@ -54,9 +61,10 @@ class RingLink : public Link {
       return 0;
     }
     const size_t of_head = std::min(size, head.size());
+    const uint64_t start = written_;
     Append(head.first(of_head));
     Append(body.first(size - of_head));
-    out_.written.store(written_);
+    out_.written.store(written_ | WriteEcho(start, size) << kEchoShift);
     if (out_.reader_asleep.load() && out_.reader_asleep.exchange(false)) WakePeer();
     return size;
   }
@@ -65,8 +73,13 @@ class RingLink : public Link {
     const size_t offset = read_ % kRingSize;
     if (peer_written_ == read_) {
       const bool ended = peer_gone_ || in_.closed.load(std::memory_order_acquire);
-      peer_written_ = in_.written.load(std::memory_order_acquire);
+      const uint64_t counter = in_.written.load(std::memory_order_acquire);
+      peer_written_ = counter & kCountMask;
       if (ended && peer_written_ == read_) throw LinkError("closed its connection");
+      echo_size_ = ReadEcho(counter);
+    }
+    if (echo_size_ > 0) {
+      return std::as_bytes(std::span(echo_)).first(echo_size_).last(peer_written_ - read_);
     }
     return {in_.data + offset, std::min({peer_written_ - read_, kRingSize - offset, kPiece})};
   }
@@ -83,7 +96,7 @@ class RingLink : public Link {
     (to_send ? out_.writer_asleep : in_.reader_asleep).store(true);
     if (peer_gone_) return false;
     return to_send ? written_ - out_.read.load() == kRingSize
-                   : in_.written.load() == read_ && !in_.closed.load();
+                   : (in_.written.load() & kCountMask) == read_ && !in_.closed.load();
   }
 
   void EndWait() override {
@@ -113,6 +126,28 @@ class RingLink : public Link {
     written_ += bytes.size();
   }
 
+  // These return the echo's size, or 0 if there is none.
+  uint64_t WriteEcho(uint64_t start, size_t size) {
+    const size_t offset = start % kRingSize;
+    if (size > sizeof(echo_) || offset + sizeof(echo_) > kRingSize) return 0;
+    uint64_t words[kEchoWords];
+    std::memcpy(words, out_.data + offset, sizeof(words));
+    out_.written.store(start, std::memory_order_release);
+    for (size_t i = 0; i * sizeof(uint64_t) < size; ++i) {
+      out_.echo[i].store(words[i], std::memory_order_release);
+    }
+    return size;
+  }
+
+  size_t ReadEcho(uint64_t counter) {
+    const size_t size = counter >> kEchoShift;
+    if (size != peer_written_ - read_ || size > sizeof(echo_)) return 0;
+    for (size_t i = 0; i * sizeof(uint64_t) < size; ++i) {
+      echo_[i] = in_.echo[i].load(std::memory_order_acquire);
+    }
+    return in_.written.load(std::memory_order_acquire) == counter ? size : 0;
+  }
+
   std::shared_ptr<Ring> rings_;
   Ring& out_;
   Ring& in_;
@@ -122,6 +157,9 @@ class RingLink : public Link {
   // The peer's counters as last seen. Looking again costs a cache miss.
   uint64_t peer_read_ = 0;
   uint64_t peer_written_ = 0;
+  // If its size isn't 0, a copy of the bytes that end at `peer_written_`.
+  uint64_t echo_[kEchoWords];
+  size_t echo_size_ = 0;
 };
 
 class LocalLink final : public RingLink {

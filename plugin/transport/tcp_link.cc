@@ -27,6 +27,8 @@ class TcpLink final : public Link {
 
   void Consume(size_t size) override { staged_ = staged_.subspan(size); }
 
+  bool PeekCopies() const override { return true; }
+
   size_t Read(MutableBytes into) override {
     if (staged_.empty()) {
       if (into.size() >= kReadAhead) return ReceiveSome(socket_, into);

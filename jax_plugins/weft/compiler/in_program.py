@@ -55,20 +55,36 @@ def _can_overwrite(value: Value) -> bool:
     return is_temporary and len(list(value.uses)) == 1
 
 
+def _before_reshape(value: Value) -> Value:
+    """A call sees only bytes, and XLA may fuse a reshape with what came before, into a copy."""
+    owner = value.owner
+    is_reshaped = not isinstance(owner, ir.Block) and owner.operation.name == "stablehlo.reshape"
+    return owner.operands[0] if is_reshaped else value
+
+
+def _after_reshape(value: Value) -> Value:
+    users = [use.owner.operation for use in value.uses]
+    return users[0].result if [each.name for each in users] == ["stablehlo.reshape"] else value
+
+
 def _chain_call(op: Op, chain: Value, spec: Collective) -> Value:
     aliases = [(0, 0)]
     if spec.kind == "all-reduce":
         aliases += [(i, i) for i, each in enumerate(op.operands, 1) if _can_overwrite(each)]
     elif spec.kind == "ragged-all-to-all" and _can_overwrite(op.operands[1]):
         aliases.append((1, 2))
-    types = [each.type for each in (chain, *op.results)]
-    call = tools.collective_call(tools.config_index(op), [chain, *op.operands], types)
+    operands, results = list(op.operands), list(op.results)
+    if len(aliases) == 1:
+        operands, results = list(map(_before_reshape, operands)), list(map(_after_reshape, results))
+    types = [each.type for each in (chain, *results)]
+    call = tools.collective_call(tools.config_index(op), [chain, *operands], types)
     call.attributes["output_operand_aliases"] = ir.ArrayAttr.get(
         [stablehlo.OutputOperandAlias.get([result], operand, []) for result, operand in aliases]
     )
     for name, values in (("operand_layouts", call.operands), ("result_layouts", call.results)):
         call.attributes[name] = ir.ArrayAttr.get([_row_major(each) for each in values])
-    tools.replace(op, call.results[1:])
+    pairs = zip(call.results[1:], op.results, strict=True)
+    tools.replace(op, [tools.reshape(new, tools.shape(old)) for new, old in pairs])
     return call.results[0]
 
 
