@@ -106,6 +106,23 @@ def awaited_psum() -> Steps:
     return _awaited(functools.partial(program, value))
 
 
+def sum_and_products(size: int, products: int) -> Steps:
+    """An all-reduce of `size` bytes, and matrix products that don't depend on it."""
+
+    def body(x: jax.Array, matrix: jax.Array) -> Any:
+        total = lax.psum(x, "x")
+        for _ in range(products):
+            matrix = matrix @ matrix / 1024
+        return total, matrix
+
+    rows, matrix = _rows(size // 4), np.ones((1024, 1024), "f")
+    values = spread(rows, line(), P("x")), spread(matrix, line(), P())
+    program = functools.partial(_sharded(body, P("x"), P()), *values)
+    expected = rows * 0 + rows.sum(0), np.tile(matrix, (len(rows), 1))
+    jax.tree.map(assert_shards, program(), expected)
+    return _awaited(lambda: program()[0])
+
+
 def _loss(weights: list[jax.Array], batch: jax.Array) -> jax.Array:
     for each in weights:
         batch = jnp.tanh(batch @ each)

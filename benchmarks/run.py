@@ -21,7 +21,7 @@ SECTIONS = {
     each.__name__: each
     for each in (
         *(speed.collectives, mpi.bare, speed.steps, speed.overhead, speed.crowded),
-        *(scale.shaped, scale.memory, scale.simulated),
+        *(scale.shaped, scale.overlap, scale.memory, scale.simulated),
     )
 }
 

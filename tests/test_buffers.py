@@ -162,7 +162,9 @@ def test_the_host_shares_memory_where_stock_cpu_does(job):
         gc.collect()
         jnp.ones(1 << 20).block_until_ready()
         np.testing.assert_array_equal(exported, np.arange(1 << 20) * 2)
-        assert_shards(jnp.from_dlpack(jnp.asarray(exported)) + jnp.ones((), int), exported + 1)
+        imported = jnp.from_dlpack(aligned)
+        assert imported.device == jax.local_devices()[0]
+        assert address(imported) == aligned.ctypes.data
 
     job.run(check)
 

@@ -38,6 +38,21 @@ def test_ahead_of_time(job):
     job.run(check)
 
 
+@pytest.mark.on("4")
+def test_a_collective_reads_and_writes_its_arrays_where_they_are(job):
+    def check():
+        def body(x):
+            x = x.at[0].set(1)
+            return x, lax.psum_scatter(x, "x", tiled=True), lax.all_to_all(x, "x", 0, 0, tiled=True)
+
+        mapped = jax.shard_map(body, mesh=line(), in_specs=P("x"), out_specs=P("x"))
+        value = spread(np.ones(1 << 16, np.float32), line(), P("x"))
+        compiled = jax.jit(mapped, donate_argnums=0).lower(value).compile()
+        assert compiled.memory_analysis().temp_size_in_bytes < 1024
+
+    job.run(check)
+
+
 @any_driver
 def test_serialized_executables(job):
     def check():

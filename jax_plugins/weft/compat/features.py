@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import (
     array,
     buffer_callback,
@@ -122,9 +123,9 @@ def _enable_compile_cache() -> None:
 
 
 def _enable_dlpack() -> None:
-    """jaxlib exports only from platforms that it knows, so go by way of a view on `cpu`."""
+    """jaxlib's DLPack is only for platforms that it knows, so go by way of a view on `cpu`."""
     cls = array.ArrayImpl
-    export, describe = cls.__dlpack__, cls.__dlpack_device__
+    export, describe, place = cls.__dlpack__, cls.__dlpack_device__, dlpack._place_array
 
     def is_ours(value: Any) -> bool:
         devices = value.sharding.device_set
@@ -143,4 +144,12 @@ def _enable_dlpack() -> None:
     def describe_view(self: Any) -> Any:
         return (dlpack.DLDeviceType.kDLCPU, 0) if is_ours(self) else describe(self)
 
+    def place_view(value: Any, device: Any, source: Any, *rest: Any) -> Any:
+        placed = place(value, device, source, *rest)
+        if device is not None or source.platform != "cpu" or jax.default_backend() != "weft":
+            return placed
+        with jax.transfer_guard("allow"):
+            return jax.device_put(np.asarray(placed), jax.local_devices()[0])
+
+    dlpack._place_array = place_view  # type: ignore[assignment]
     cls.__dlpack__, cls.__dlpack_device__ = export_view, describe_view  # type: ignore[method-assign]
