@@ -59,10 +59,13 @@ def test_serialized_executables(job):
         local = jax.local_devices()[-1]
         for value in (spread(ROWS, line(), P("x")), jax.device_put(ROWS, local)):
             compiled = jax.jit(lambda x: x - x.sum(0)).lower(value).compile()
-            stored = pickle.loads(pickle.dumps(serialize_executable.serialize(compiled)))
             devices = sorted(value.sharding.device_set, key=lambda device: device.id)
-            loaded = serialize_executable.deserialize_and_load(*stored, execution_devices=devices)
-            assert_shards(loaded(value), ROWS - ROWS.sum(0))
+            for _ in range(2):  # What was loaded can be stored again.
+                stored = pickle.loads(pickle.dumps(serialize_executable.serialize(compiled)))
+                compiled = serialize_executable.deserialize_and_load(
+                    *stored, execution_devices=devices
+                )
+                assert_shards(compiled(value), ROWS - ROWS.sum(0))
 
     job.run(check)
 

@@ -156,6 +156,7 @@ class Executable(abc.ABC):
                 # A driver may put it back on the device that it was compiled for.
                 if loaded.local_devices() == [target]:
                     return loaded
+            stage.ClearField("executable")
         with mlir.make_ir_context():
             return clients.compile_and_load(mlir.parse(stage.code), target, options, callbacks)
 
@@ -163,6 +164,9 @@ class Executable(abc.ABC):
         artifact = Artifact()
         artifact.CopyFrom(self._artifact)
         for stage, loaded in zip(artifact.stages, self._stages, strict=True):
+            # Some drivers leave out the code when they serialize what they have deserialized.
+            if stage.executable:
+                continue
             # Without it, loading compiles the stage again.
             with contextlib.suppress(jax.errors.JaxRuntimeError):
                 stage.executable = loaded.client.serialize_executable(loaded)
