@@ -41,6 +41,9 @@ def stop_shared_jobs():
 
 @pytest.fixture
 def job(request):
+    """With `fresh`, it holds no array of an earlier test that could be freed during this one."""
+    if request.node.get_closest_marker("on").kwargs.get("fresh"):
+        stop_shared_jobs()
     return shared_job(request.param)
 
 

@@ -169,10 +169,9 @@ def test_the_host_shares_memory_where_stock_cpu_does(job):
     job.run(check)
 
 
-@any_driver
+@pytest.mark.on("4", "2+2-shm", "2+2-shm-toy", fresh=True)
 def test_memory_stats_follow_the_arrays_of_each_device(job):
     def check():
-        gc.collect()
         first, last = jax.local_devices()[0], jax.local_devices()[-1]
         used = lambda: [d.memory_stats()["bytes_in_use"] for d in (first, last)]  # noqa: E731
         before = used()

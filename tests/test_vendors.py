@@ -37,7 +37,7 @@ def test_a_vendors_error_names_the_process_and_device(job):
         assert f"device {2 * process + 1} of process {process}" in failure.text
 
 
-@on_toy
+@pytest.mark.on("2+2-shm-toy", fresh=True)
 def test_stage_buffers_are_freed_and_donation_carries_through(job):
     def check():
         size = 1 << 20
