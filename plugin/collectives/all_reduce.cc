@@ -2,8 +2,8 @@
 //
 // Doubling, for small data: in round k, devices whose places differ in bit k swap their sums so far
 // and each adds the other's. If the team isn't a power of two, its extra devices first hand their
-// data to a partner and get the result back at the end. A pair always uses it: one round sends no
-// more bytes than a ring would.
+// data to a partner and get the result back at the end. A pair uses it for longer: one round sends
+// no more bytes than a ring would, though each device does twice the arithmetic.
 //
 // Ring, for large data: a segment is cut into one share per device. Each share goes round the ring
 // once, being added to, and the finished share goes round once more. A device passes bytes on as
@@ -20,6 +20,8 @@ namespace weft {
 namespace {
 
 constexpr size_t kTwoLevelSegment = 16 * kChunk;
+// Links fall idle at the end of an exchange, so a ring puts about this many steps in one.
+constexpr int kStepsAtOnce = 128;
 
 void Doubling(Rank& rank, const Team& team, Kernel kernel, Bytes in, MutableBytes out) {
   const int core = std::bit_floor(static_cast<unsigned>(team.size()));
@@ -48,7 +50,7 @@ void Ring(Rank& rank, const Team& team, Kernel kernel, Bytes in, MutableBytes ou
   const int steps = 2 * (count - 1);
   std::vector<Send> sends;
   std::vector<Receive> receives;
-  receives.reserve(steps);  // Sends point at them.
+  receives.reserve(steps + kStepsAtOnce);  // Sends point at them.
   ForEachPiece(in.size(), kChunk * count, [&](size_t offset, size_t size) {
     const size_t elements = size / kernel.element_size;
     const auto share = [&](auto whole, int step) {
@@ -57,8 +59,6 @@ void Ring(Rank& rank, const Team& team, Kernel kernel, Bytes in, MutableBytes ou
       return whole.subspan(offset + begin * kernel.element_size,
                            (end - begin) * kernel.element_size);
     };
-    sends.clear();
-    receives.clear();
     for (int step = 0; step < steps; ++step) {
       if (step == 0) {
         sends.emplace_back(team.Neighbour(1), share(in, 0));
@@ -72,14 +72,17 @@ void Ring(Rank& rank, const Team& team, Kernel kernel, Bytes in, MutableBytes ou
         receives.emplace_back(team.Neighbour(-1), share(out, step + 1));
       }
     }
+    if (sends.size() < kStepsAtOnce && offset + size < in.size()) return;
     rank.Exchange(sends, receives);
+    sends.clear();
+    receives.clear();
   });
 }
 
 void OneLevel(Rank& rank, const Team& team, Kernel kernel, Bytes in, MutableBytes out) {
   if (team.size() == 1) {
     Copy(in, out);
-  } else if (team.size() == 2 || in.size() <= kSmall * std::max(team.size() / 4, 1)) {
+  } else if (in.size() <= (team.size() == 2 ? kChunk : kSmall * std::max(team.size() / 4, 1))) {
     Doubling(rank, team, kernel, in, out);
   } else {
     Ring(rank, team, kernel, in, out);
