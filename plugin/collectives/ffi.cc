@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include "base/thread.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace weft {
@@ -17,41 +18,88 @@ void PreferHugePages(MutableBytes memory) {
   madvise(memory.data() + skip, (memory.size() - skip) / kHugePage * kHugePage, MADV_HUGEPAGE);
 }
 
-ffi::Error Call(ffi::RemainingArgs operands, ffi::RemainingRets results, int32_t index) {
-  thread_local std::vector<Bytes> inputs;
-  thread_local std::vector<MutableBytes> outputs;
-  const auto memory = [](const ffi::AnyBuffer& buffer) {
-    return MutableBytes(static_cast<std::byte*>(buffer.untyped_data()), buffer.size_bytes());
-  };
-  try {
-    inputs.clear();
-    outputs.clear();
+ffi::Error CurrentFfiError() {
+  const Error error = CurrentError();
+  return ffi::Error(static_cast<ffi::ErrorCode>(error.code()), error.what());
+}
+
+// XLA keeps the buffers until the call is over, but their descriptions only until it returns.
+class Call {
+ public:
+  void Read(ffi::RemainingArgs operands, ffi::RemainingRets results, int32_t index) {
+    const auto memory = [](const ffi::AnyBuffer& buffer) {
+      return MutableBytes(static_cast<std::byte*>(buffer.untyped_data()), buffer.size_bytes());
+    };
+    inputs_.clear();
+    outputs_.clear();
     for (size_t i = 0; i < operands.size(); ++i) {
-      inputs.push_back(memory(*operands.get<ffi::AnyBuffer>(i)));
+      inputs_.push_back(memory(*operands.get<ffi::AnyBuffer>(i)));
     }
     for (size_t i = 0; i < results.size(); ++i) {
-      PreferHugePages(outputs.emplace_back(memory(**results.get<ffi::AnyBuffer>(i))));
+      PreferHugePages(outputs_.emplace_back(memory(**results.get<ffi::AnyBuffer>(i))));
     }
-    const CollectiveTable* table;
-    if (inputs.at(0).size() != sizeof(table) || outputs.at(0).size() != sizeof(table)) {
+    if (inputs_.at(0).size() != sizeof(table_) || outputs_.at(0).size() != sizeof(table_)) {
       throw Error(Code::kInvalidArgument, "weft: only weft's compiler may call its collectives");
     }
-    std::memcpy(&table, inputs[0].data(), sizeof(table));
-    std::memcpy(outputs[0].data(), &table, sizeof(table));
-    table->rank->Run(table->operations.at(index), std::span(inputs).subspan(1),
-                     std::span(outputs).subspan(1));
+    std::memcpy(&table_, inputs_[0].data(), sizeof(table_));
+    std::memcpy(outputs_[0].data(), &table_, sizeof(table_));
+    index_ = index;
+  }
+
+  void Run() const {
+    if (index_ < 0) return;
+    table_->rank->Run(table_->operations.at(index_), std::span(inputs_).subspan(1),
+                      std::span(outputs_).subspan(1));
+  }
+
+ private:
+  std::vector<Bytes> inputs_;
+  std::vector<MutableBytes> outputs_;
+  const CollectiveTable* table_ = nullptr;
+  int32_t index_ = 0;
+};
+
+ffi::Error RunHere(ffi::RemainingArgs operands, ffi::RemainingRets results, int32_t index) {
+  thread_local Call call;
+  try {
+    call.Read(operands, results, index);
+    call.Run();
     return ffi::Error::Success();
   } catch (...) {
-    const Error error = CurrentError();
-    return ffi::Error(static_cast<ffi::ErrorCode>(error.code()), error.what());
+    return CurrentFfiError();
   }
 }
 
-XLA_FFI_DEFINE_HANDLER(kHandler, Call,
-                       ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<int32_t>("index"));
+// The new thread inherits this one's floating-point mode, so it treats subnormals as XLA does.
+ffi::Future RunInBackground(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                            int32_t index) {
+  ffi::Promise promise;
+  ffi::Future future(promise);
+  try {
+    Call call;
+    call.Read(operands, results, index);
+    StartThread("weft-collective", [call = std::move(call), promise]() mutable {
+      try {
+        call.Run();
+      } catch (...) {
+        return promise.SetError(CurrentFfiError());
+      }
+      promise.SetAvailable();
+    }).detach();
+  } catch (...) {
+    promise.SetError(CurrentFfiError());
+  }
+  return future;
+}
+
+auto Signature() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<int32_t>("index"); }
+
+XLA_FFI_DEFINE_HANDLER(kHere, RunHere, Signature());
+XLA_FFI_DEFINE_HANDLER(kInBackground, RunInBackground, Signature());
 
 }  // namespace
 
-void* CollectiveHandler() { return reinterpret_cast<void*>(kHandler); }
+void* CollectiveHandler() { return reinterpret_cast<void*>(kHere); }
+void* BackgroundHandler() { return reinterpret_cast<void*>(kInBackground); }
 
 }  // namespace weft

@@ -14,9 +14,12 @@ struct CollectiveTable {
   std::vector<Operation> operations;
 };
 
-// An XLA_FFI_Handler. Its attribute `index` picks the operation. Its first operand is the chain:
-// the table's address as two 32-bit words, handed on as its first result so that calls keep their
-// order.
+// An XLA_FFI_Handler. Its attribute `index` picks the operation, or none if it is negative. Its
+// first operand is the chain: the table's address as two 32-bit words, handed on as its first
+// result so that calls keep their order.
 void* CollectiveHandler();
+
+// The same, but it runs the collective on a thread of its own and gives XLA a future.
+void* BackgroundHandler();
 
 }  // namespace weft

@@ -48,6 +48,7 @@ class Table {
 
 void BindCollectives(nb::module_& module) {
   module.def("collective_handler", [] { return nb::capsule(CollectiveHandler()); });
+  module.def("background_handler", [] { return nb::capsule(BackgroundHandler()); });
 
   nb::enum_<OpKind> kinds(module, "OpKind");
   for (int i = 0; i <= static_cast<int>(OpKind::kBarrier); ++i) {

@@ -13,7 +13,8 @@ from jax_plugins.weft.compiler.schedule import contains, is_collective
 from jax_plugins.weft.errors import Unsupported
 
 
-def attach(main: Op, collectives: list[Collective]) -> None:
+def attach(main: Op, collectives: list[Collective]) -> Value:
+    """Returns the end of the chain."""
     pair = tools.tensor([2], "u32")
     chain, ids = tools.extend_signature(main, [pair, pair])
     for op in tools.walk(main):
@@ -27,7 +28,7 @@ def attach(main: Op, collectives: list[Collective]) -> None:
         ):
             with op.location:
                 _hoist_condition(op)
-    _thread(tools.body(main), chain, collectives)
+    return _thread(tools.body(main), chain, collectives)
 
 
 def _thread(block: Block, chain: Value, collectives: list[Collective]) -> Value:

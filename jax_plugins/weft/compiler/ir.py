@@ -14,6 +14,7 @@ Module = Any
 
 # The custom call that stands for a collective once it is lowered, and the FFI target that runs it.
 COLLECTIVE = "weft_collective"
+BACKGROUND_COLLECTIVE = "weft_collective_in_background"
 CONTROL_FLOW = ("stablehlo.while", "stablehlo.case", "stablehlo.if")
 IDS = ("stablehlo.partition_id", "stablehlo.replica_id")
 

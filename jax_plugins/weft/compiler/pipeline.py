@@ -11,6 +11,7 @@ from jax_plugins.weft.compiler import artifact_pb2 as pb
 from jax_plugins.weft.compiler import (
     collectives,
     in_program,
+    overlap,
     schedule,
     signature,
     staged,
@@ -96,7 +97,8 @@ def _attach_collectives(
         artifact.plan.CopyFrom(cutter.plan)
         artifact.donated.extend(cutter.donated)
         return cutter.stages
-    in_program.attach(main, list(artifact.collectives))
+    chain = in_program.attach(main, list(artifact.collectives))
+    overlap.arrange(main, chain)
     artifact.takes_context = True
     return [module]
 

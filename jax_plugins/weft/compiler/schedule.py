@@ -24,7 +24,7 @@ class Round:
 
 
 def is_collective(op: Op) -> bool:
-    return tools.call_target(op) == tools.COLLECTIVE
+    return tools.call_target(op) in (tools.COLLECTIVE, tools.BACKGROUND_COLLECTIVE)
 
 
 def contains(op: Op, is_wanted: Callable[[Op], bool]) -> bool:

@@ -8,7 +8,7 @@ import jaxlib
 
 from jax_plugins.weft import _native
 from jax_plugins.weft.compat import backends, clients
-from jax_plugins.weft.compiler.ir import COLLECTIVE
+from jax_plugins.weft.compiler.ir import BACKGROUND_COLLECTIVE, COLLECTIVE
 from jax_plugins.weft.drivers.driver import Driver
 from jax_plugins.weft.errors import WeftError
 from jax_plugins.weft.settings import Settings
@@ -21,6 +21,7 @@ _SHARING = 16
 @functools.cache
 def _register_targets() -> None:
     jax.ffi.register_ffi_target(COLLECTIVE, _native.collective_handler(), platform="cpu")
+    jax.ffi.register_ffi_target(BACKGROUND_COLLECTIVE, _native.background_handler(), platform="cpu")
     clients.forward_ffi_targets_to_cpu()
 
 
