@@ -36,7 +36,7 @@ def shaped() -> Iterator[Figure]:
                 job.run(programs.time, 1)
                 sent = (sum(job.run(_bytes_between_hosts)) - before) / count
         least = 2 * (count - 1) / count * size
-        name = f"{count} hosts of {processes * devices} devices"
+        name = f"{count} hosts, {count * processes * devices} devices"
         share = 100 * least * 8 / 1e9 / seconds
         target = 90 if devices == 1 else None
         yield Figure(f"{name}, of the bound", share, target, unit="%", detail=duration(seconds))

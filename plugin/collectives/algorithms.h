@@ -17,6 +17,9 @@ inline constexpr size_t kChunk = 256 << 10;
 // Up to this size per device, the number of steps matters more than the number of bytes.
 inline constexpr size_t kSmall = 32 << 10;
 
+// Links fall idle at the end of an exchange, so a ring puts about this many steps in one.
+inline constexpr size_t kStepsAtOnce = 128;
+
 // Checks the sizes, and runs the algorithm for the operation's kind.
 void RunAlgorithm(Rank& rank, const Operation& operation, std::span<const Bytes> inputs,
                   std::span<const MutableBytes> outputs);

@@ -16,12 +16,11 @@ void AllGather(Rank& rank, const Group& group, Bytes in, MutableBytes out) {
   };
   std::vector<Send> sends;
   std::vector<Receive> receives;
-  receives.reserve(count);  // Sends point at them.
+  receives.reserve(count + kStepsAtOnce);  // Sends point at them.
   const bool direct = in.size() <= kSmall;
+  size_t copied = 0;
   ForEachPiece(in.size(), kChunk, [&](size_t offset, size_t size) {
     const Bytes own = in.subspan(offset, size);
-    sends.clear();
-    receives.clear();
     for (int step = 1; step < count; ++step) {
       if (direct || step == 1) {
         sends.emplace_back(ring.Neighbour(step), own);
@@ -31,8 +30,14 @@ void AllGather(Rank& rank, const Group& group, Bytes in, MutableBytes out) {
       receives.emplace_back(ring.Neighbour(direct ? -step : -1),
                             share(-step).subspan(offset, size));
     }
+    // A pair's link stays busy anyway, and its own chunk is best copied while it is in the cache.
+    const size_t end = offset + size;
+    if (count > 2 && sends.size() < kStepsAtOnce && end < in.size()) return;
     rank.Exchange(sends, receives);
-    Copy(own, share(0).subspan(offset, size));
+    Copy(in.subspan(copied, end - copied), share(0).subspan(copied));
+    copied = end;
+    sends.clear();
+    receives.clear();
   });
 }
 

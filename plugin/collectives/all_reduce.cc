@@ -20,8 +20,6 @@ namespace weft {
 namespace {
 
 constexpr size_t kTwoLevelSegment = 16 * kChunk;
-// Links fall idle at the end of an exchange, so a ring puts about this many steps in one.
-constexpr int kStepsAtOnce = 128;
 
 void Doubling(Rank& rank, const Team& team, Kernel kernel, Bytes in, MutableBytes out) {
   const int core = std::bit_floor(static_cast<unsigned>(team.size()));

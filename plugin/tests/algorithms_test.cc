@@ -99,6 +99,13 @@ TEST_CASE("collectives on hosts with several devices") {
   CheckAround(cluster, OpKind::kAllReduce, cluster.devices(), {kTwoLevelSegment});
 }
 
+TEST_CASE("rings with more steps than one exchange holds" * doctest::skip(kBytesAreSlow)) {
+  if (Network() == Transport::kRdma) return;  // Too slow in a virtual machine.
+  Cluster cluster({{1}, {1}, {1}});
+  CheckAround(cluster, OpKind::kAllReduce, cluster.devices(), {kStepsAtOnce / 4 * 3 * kChunk});
+  CheckAround(cluster, OpKind::kAllGather, cluster.devices(), {kStepsAtOnce / 2 * kChunk});
+}
+
 TEST_CASE("permuted groups and subgroups") {
   Cluster cluster({{2, 1}, {1}, {3}, {1}});
   std::mt19937 random(1);

@@ -30,7 +30,7 @@ bool IsRight(OpKind kind, const std::vector<Bytes>& inputs, Bytes sum, size_t pl
 
 Bytes Noise(int stream, size_t size) {
   static const std::vector<uint64_t> pool = [] {
-    std::vector<uint64_t> words((17 << 20) / sizeof(uint64_t));
+    std::vector<uint64_t> words((25 << 20) / sizeof(uint64_t));
     uint64_t state = 1;
     for (uint64_t& word : words) {
       state = state * 6364136223846793005 + 1442695040888963407;
