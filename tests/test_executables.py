@@ -38,6 +38,15 @@ def test_ahead_of_time(job):
     job.run(check)
 
 
+@pytest.mark.on("4", "2+2-shm")
+def test_costs_before_compiling_are_stock_cpus(job):
+    def costs():
+        return jax.jit(lambda x: x.T @ x).lower(ROWS).cost_analysis()
+
+    assert costs()["flops"] == 2 * 8**3
+    assert job.run(costs) == [costs()] * job.size
+
+
 @pytest.mark.on("4")
 def test_a_collective_reads_and_writes_its_arrays_where_they_are(job):
     def check():

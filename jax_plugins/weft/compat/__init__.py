@@ -12,6 +12,7 @@ _NEEDED = {
     "jax._src.distributed": ["global_state"],
     "jax._src.dlpack": ["_place_array"],
     "jax._src.interpreters.mlir": ["_platform_specific_lowerings", "_platforms_with_donation"],
+    "jax._src.interpreters.pxla": ["MeshComputation"],
     "jax._src.xla_bridge": ["_backend_factories", "_backends", "make_pjrt_c_api_client"],
     "jaxlib._jax": ["batched_device_put", "array_result_handler", "mlir"],
     "jaxlib._xla": ["register_xla_transform", "clear_xla_transform"],

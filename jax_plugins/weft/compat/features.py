@@ -20,9 +20,10 @@ from jax._src import (
     xla_bridge,
 )
 from jax._src.export import _export
-from jax._src.interpreters import mlir
+from jax._src.interpreters import mlir, pxla
 from jax._src.lax import parallel
 from jax._src.lax.control_flow import conditionals
+from jax._src.lib import _jax
 
 from jax_plugins.weft.compat import callbacks
 
@@ -45,6 +46,7 @@ def enable(like: str | None) -> None:
     _enable_compile_cache()
     if like == "cpu":
         _enable_dlpack()
+        _enable_lowered_costs()
         _wrap_rule(
             buffer_callback.buffer_callback_p,
             lambda rule, ctx, *args, **params: rule(_on_cpu(ctx), *args, **params),
@@ -120,6 +122,19 @@ def _enable_compile_cache() -> None:
     compilation_cache.is_cache_used = lambda backend: original(  # type: ignore[assignment]
         stand_in if backend.platform == "weft" else backend  # type: ignore[arg-type]
     )
+
+
+def _enable_lowered_costs() -> None:
+    """The C API can't estimate a program's costs before compiling it, so ask `cpu`."""
+    original = pxla.MeshComputation.cost_analysis
+
+    def cost_analysis(self: Any) -> Any:
+        if self.compile_args["backend"].platform != "weft":
+            return original(self)
+        cpu = xla_bridge.get_backend("cpu")
+        return _jax.hlo_module_cost_analysis(cpu, self.hlo().as_hlo_module())
+
+    pxla.MeshComputation.cost_analysis = cost_analysis  # type: ignore[method-assign]
 
 
 def _enable_dlpack() -> None:
