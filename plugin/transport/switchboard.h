@@ -12,8 +12,9 @@
 
 namespace weft {
 
-// Peers whose number differs are refused when they join.
-inline constexpr uint16_t kProtocolVersion = 1;
+// Peers whose number differs are refused when they join. Raise it with any change to a frame, to
+// shared memory's layout, or to the bytes that an algorithm sends: frames don't name the algorithm.
+inline constexpr uint16_t kProtocolVersion = 2;
 
 // Two values derived from the job's secret: the caller shows one and is answered with the other.
 struct Keys {
