@@ -140,12 +140,12 @@ def test_seeded_types_groups_and_sizes(job, request):
     job.run(check, list(request.node.callspec.params["job"].encode()))
 
 
-@pytest.mark.on("1+1+1-tcp", "1+1-tcp-toy")
+@pytest.mark.on("1+1+1-tcp", *VENDORS)
 def test_every_dtype(job):
     job.run(lambda: [check_all_collectives(line(), ("x",), t, 5, seed=1) for t in DTYPES])
 
 
-@pytest.mark.on("1+1+1-shm", "2+2-tcp")
+@pytest.mark.on("1+1+1-shm", "2+2-tcp", *VENDORS)
 def test_sizes_around_each_boundary(job):
     def check():
         # A ring's segment has a chunk for each device, and two levels take 16 at a time.
@@ -252,20 +252,21 @@ def test_many_independent_collectives(job):
     job.run(check)
 
 
-@pytest.mark.on("2+2-tcp", "2+2-shm", "2+2-shm-toy")
+@pytest.mark.on("2+2-tcp", "2+2-shm", *VENDORS)
 def test_two_hundred_launches_none_awaited(job):
     def check():
         step = per_device(lambda v, ones: lax.pmax(v, "x") + lax.psum(ones, "x"), line())
-        value = spread(np.arange(4, dtype=np.int32), line(), P("x"))
-        ones = spread(np.ones(4, np.int32), line(), P("x"))
+        count = jax.device_count()
+        value = spread(np.arange(count, dtype=np.int32), line(), P("x"))
+        ones = spread(np.ones(count, np.int32), line(), P("x"))
         results = [value := step(value, ones) for _ in range(200)]
         for number, result in enumerate(results, start=1):
-            assert_shards(result, np.full(4, 3 + 4 * number, np.int32))
+            assert_shards(result, np.full(count, count - 1 + count * number, np.int32))
 
     job.run(check)
 
 
-@pytest.mark.on("1+1-shm", "1+1+1-tcp", "1+3-tcp", "4")
+@pytest.mark.on("1+1-shm", "1+1+1-tcp", "1+3-tcp", "4", *VENDORS)
 def test_replicas_agree_to_the_bit_and_nan_propagates(job):
     def check():
         count, digests = jax.device_count(), set()
@@ -288,18 +289,18 @@ def test_replicas_agree_to_the_bit_and_nan_propagates(job):
     assert len(set().union(*job.run(check))) == 6
 
 
-@pytest.mark.on("1+1+1-shm")
+@pytest.mark.on("1+1+1-shm", *VENDORS)
 def test_narrow_floats_are_rounded_once(job):
     def check():
-        rows = np.array([256, 1, 1], ml_dtypes.bfloat16)
-        assert_shards(
-            run_rows(lambda v: lax.psum(v, "x"), line(), rows), np.full(3, 258, rows.dtype)
-        )
+        count = jax.device_count()
+        rows = np.array([256, 1, 1, 1][:count], ml_dtypes.bfloat16)
+        expected = np.full(count, rows.astype(np.float32).sum()).astype(rows.dtype)
+        assert_shards(run_rows(lambda v: lax.psum(v, "x"), line(), rows), expected)
 
     job.run(check)
 
 
-@pytest.mark.on("1", "1+1+1-tcp", "2+2-shm", "2+2-shm-toy")
+@pytest.mark.on("1", "1+1+1-tcp", "2+2-shm", *VENDORS)
 def test_ragged_all_to_all(job):
     def check():
         count = jax.device_count()

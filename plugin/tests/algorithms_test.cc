@@ -99,8 +99,8 @@ TEST_CASE("collectives on hosts with several devices") {
   CheckAround(cluster, OpKind::kAllReduce, cluster.devices(), {kTwoLevelSegment});
 }
 
-TEST_CASE("rings with more steps than one exchange holds" * doctest::skip(kBytesAreSlow)) {
-  if (Network() == Transport::kRdma) return;  // Too slow in a virtual machine.
+TEST_CASE("rings with more steps than one exchange holds" *
+          doctest::skip(kBytesAreSlow || Network() == Transport::kRdma)) {
   Cluster cluster({{1}, {1}, {1}});
   CheckAround(cluster, OpKind::kAllReduce, cluster.devices(), {kStepsAtOnce / 4 * 3 * kChunk});
   CheckAround(cluster, OpKind::kAllGather, cluster.devices(), {kStepsAtOnce / 2 * kChunk});
