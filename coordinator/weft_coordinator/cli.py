@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from pathlib import Path
 
 import click
 
@@ -20,7 +21,13 @@ from weft_coordinator.server import Server
     show_default=True,
     help="0 picks one.",
 )
-def main(host: str, port: int) -> None:
+@click.option(
+    "--state",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Record recoverable jobs in this SQLite file, so that they outlive this process.",
+)
+def main(host: str, port: int, state: Path | None) -> None:
     """Runs a coordinator for weft jobs that set WEFT_COORDINATOR to its address.
 
     With WEFT_TOKEN set, it serves only jobs that have the same secret. Without, it serves any job,
@@ -32,10 +39,19 @@ def main(host: str, port: int) -> None:
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stopping.set())
+    errors: list[str] = []
+
+    def give_up(error: str) -> None:
+        errors.append(error)
+        stopping.set()
+
     try:
-        server = Server(str(HostPort(unbracket(host), port)), token=token)
+        address = str(HostPort(unbracket(host), port))
+        server = Server(address, token=token, state=state and state.expanduser(), on_error=give_up)
     except CoordinatorError as error:
         raise click.ClickException(str(error)) from None
     click.echo(f"weft-coordinator: listening on {server.address}")
     stopping.wait()
     server.stop()
+    if errors:
+        raise click.ClickException(errors[0])

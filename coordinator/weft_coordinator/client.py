@@ -1,7 +1,9 @@
 """Calls to a coordinator."""
 
+import contextlib
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import grpc
@@ -15,6 +17,7 @@ DEFAULT_PORT = 7171
 # How long a coordinator may take to come up, or a firewall may stay silent.
 CONNECT_SECONDS = 30.0
 _REPORT_SECONDS = 30.0
+_FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
 CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", MAX_TOPOLOGY_BYTES),
@@ -33,13 +36,27 @@ class CoordinatorError(RuntimeError):
     """The coordinator could not be reached or started, or it refused."""
 
 
+@contextlib.contextmanager
+def without_fork_handlers() -> Iterator[None]:
+    """While a call is open, gRPC's handlers log at each fork, and may abort the child. It reads
+    this once, at its first use."""
+    is_users = _FORK_SUPPORT in os.environ
+    os.environ.setdefault(_FORK_SUPPORT, "0")
+    try:
+        yield
+    finally:
+        if not is_users:
+            os.environ.pop(_FORK_SUPPORT, None)
+
+
 class Client:
     """A connection to the coordinator at `address`. Use it as a context manager."""
 
     def __init__(self, address: str, token: str) -> None:
         self._address = address
         self._metadata = (("authorization", credential(token)),)
-        self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
+        with without_fork_handlers():
+            self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
         self._stub = rpc.CoordinatorStub(self._channel)
 
     def __enter__(self) -> Self:
@@ -61,7 +78,7 @@ class Client:
             try:
                 return call.result(timeout=_REPORT_SECONDS)
             except grpc.RpcError as error:
-                raise self._explain(error) from None
+                raise explain(self._address, error) from None
             except grpc.FutureTimeoutError:
                 try:
                     self.describe(request.job)
@@ -75,7 +92,7 @@ class Client:
             request = pb.DescribeRequest(job=job)
             return self._stub.Describe(request, timeout=timeout, metadata=self._metadata)
         except grpc.RpcError as error:
-            raise self._explain(error) from None
+            raise explain(self._address, error) from None
 
     def _connect(self, job: str, timeout: float) -> None:
         """Waits until the coordinator answers, whatever it says."""
@@ -87,17 +104,18 @@ class Client:
             )
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                raise self._explain(error) from None
+                raise explain(self._address, error) from None
 
-    def _explain(self, error: grpc.RpcError) -> CoordinatorError:
-        if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-            return CoordinatorError(
-                f"the coordinator at {self._address} does not answer. Check that it is running "
-                "and that no firewall blocks its port (WEFT_PORTS chooses the ports)."
-            )
-        if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-            return CoordinatorError(
-                f"{self._address} is not a weft coordinator. It may be JAX's, which is another "
-                "service on another port."
-            )
-        return CoordinatorError(f"the coordinator at {self._address} says: {error.details()}")
+
+def explain(address: str, error: grpc.RpcError) -> CoordinatorError:
+    if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+        return CoordinatorError(
+            f"the coordinator at {address} does not answer. Check that it is running "
+            "and that no firewall blocks its port (WEFT_PORTS chooses the ports)."
+        )
+    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+        return CoordinatorError(
+            f"{address} is not a weft coordinator. It may be JAX's, which is another "
+            "service on another port."
+        )
+    return CoordinatorError(f"the coordinator at {address} says: {error.details()}")

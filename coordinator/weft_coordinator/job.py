@@ -1,17 +1,24 @@
 """One job as the coordinator sees it: who has joined, and whether they fit together."""
 
 import threading
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Mapping
 
 import grpc
 
 from weft_coordinator import coordinator_pb2 as pb
 
+MAX_JOBS = 64
 MAX_PROCESSES = 8192
 MAX_LOCAL_DEVICES = 1024
 MAX_DEVICES = 32768
 MAX_REQUEST_BYTES = 1 << 20
 MAX_TOPOLOGY_BYTES = 64 << 20
+WRONG_SECRET = (
+    grpc.StatusCode.UNAUTHENTICATED,
+    "the secret is wrong. WEFT_TOKEN must be the same for every process and for the coordinator, "
+    "or unset for all.",
+)
 
 
 class Refusal(Exception):
@@ -29,7 +36,7 @@ def name_processes(indices: Iterable[int], most: int = 16) -> str:
     return ", ".join(names[:most]) + more
 
 
-def _name(process: pb.Process) -> str:
+def name_process(process: pb.Process) -> str:
     return f"process {process.index} ({process.host[:100]})"
 
 
@@ -49,11 +56,44 @@ def check_limits(request: pb.JoinRequest) -> None:
     raise Refusal(grpc.StatusCode.INVALID_ARGUMENT, problem)
 
 
+def inherit(replacement: pb.Process, earlier: pb.Process) -> None:
+    """Gives it what the others have already built on, wherever it now runs: JAX's devices and their
+    partitions, and its place in the algorithms of loaded programs."""
+    replacement.home, replacement.boot_id = earlier.home, earlier.boot_id
+    replacement.ClearField("partition_index")
+    if earlier.HasField("partition_index"):
+        replacement.partition_index = earlier.partition_index
+    for new, old in zip(replacement.devices, earlier.devices, strict=True):
+        new.attributes = old.attributes
+
+
+def find_misfit(request: pb.JoinRequest, expected: Mapping[str, str], holder: str) -> str | None:
+    """How the request's requirements differ from those that `holder` has."""
+    for key in sorted({*request.requirements, *expected}):
+        new, old = (each.get(key, "none") for each in (request.requirements, expected))
+        if new != old:
+            return (
+                f"{name_process(request.process)} has {key[:100]} {new[:300]}, but {holder} has "
+                f"{old[:300]}. All processes of a job need the same."
+            )
+    return None
+
+
+def find_excess(devices: int, size: int) -> str | None:
+    """`size` is that of the job's Process messages together."""
+    if devices > MAX_DEVICES:
+        return f"the job has more than {MAX_DEVICES} devices"
+    if size > MAX_TOPOLOGY_BYTES // 2:
+        return f"the job's topology is larger than {MAX_TOPOLOGY_BYTES >> 21} MiB"
+    return None
+
+
 class Job:
     """Thread-safe. It is `settled` once it has formed or failed, and never changes after that."""
 
     def __init__(self, first: pb.JoinRequest) -> None:
         self.settled = threading.Event()
+        self.started = time.time()
         self._first = first
         self._lock = threading.Lock()
         self._members: dict[int, pb.Process] = {}
@@ -68,8 +108,8 @@ class Job:
             if request.num_processes != self._first.num_processes:
                 refusal = Refusal(
                     grpc.StatusCode.FAILED_PRECONDITION,
-                    f"{_name(process)} expects {request.num_processes} processes, but "
-                    f"{_name(self._first.process)} expects {self._first.num_processes}. "
+                    f"{name_process(process)} expects {request.num_processes} processes, but "
+                    f"{name_process(self._first.process)} expects {self._first.num_processes}. "
                     "Give every process the same num_processes.",
                 )
                 if process.index < self._first.num_processes and process.index not in self._members:
@@ -96,20 +136,11 @@ class Job:
     def _misfit(self, request: pb.JoinRequest) -> str | None:
         """Why the job can never form with this process in it."""
         if request.failure:
-            return f"{_name(request.process)} could not start: {request.failure[:1500]}"
-        if self._devices > MAX_DEVICES:
-            return f"the job has more than {MAX_DEVICES} devices"
-        if self._bytes > MAX_TOPOLOGY_BYTES // 2:
-            return f"the job's topology is larger than {MAX_TOPOLOGY_BYTES >> 21} MiB"
-        for key in sorted({*request.requirements, *self._first.requirements}):
-            new, old = (each.requirements.get(key, "none") for each in (request, self._first))
-            if new != old:
-                return (
-                    f"{_name(request.process)} has {key[:100]} {new[:300]}, but "
-                    f"{_name(self._first.process)} has {old[:300]}. "
-                    "All processes of a job need the same."
-                )
-        return None
+            return f"{name_process(request.process)} could not start: {request.failure[:1500]}"
+        first = self._first
+        return find_excess(self._devices, self._bytes) or find_misfit(
+            request, first.requirements, name_process(first.process)
+        )
 
     def _settle(self, outcome: bytes | Refusal) -> None:
         if self._outcome is None:
@@ -131,7 +162,7 @@ class Job:
 
     def lose(self, process: pb.Process) -> None:
         """Its call has ended. That is a failure only if the job is still forming."""
-        self.abandon(f"{_name(process)} went away while the job was forming. See its log.")
+        self.abandon(f"{name_process(process)} went away while the job was forming. See its log.")
 
     def abandon(self, reason: str) -> None:
         with self._lock:
