@@ -38,6 +38,21 @@ class Part:
     offered: list[bool]
 
 
+@dataclasses.dataclass
+class Compiled:
+    """What doesn't depend on which devices run a program. The first Program fills it in."""
+
+    artifact: Artifact
+    is_shared: bool
+    """Whether Programs for other devices may use it too."""
+    stages: dict[clients.Device, list[clients.LoadedExecutable]] = dataclasses.field(
+        default_factory=dict
+    )
+    """By the driver's device."""
+    description: tuple[xla_pb2.Module, list[int]] | None = None
+    """The module that JAX is shown, and the parameters that are donated."""
+
+
 def _digest(value: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest())
 
@@ -84,13 +99,14 @@ class Program:
         self,
         driver: Driver,
         device_count: int,
-        artifact: Artifact,
+        compiled: Compiled,
         options: bytes,
         host_callbacks: Sequence[callbacks.Callback],
         version: str,
     ) -> None:
         self._driver, self._options, self._version = driver, options, version
-        self.artifact = artifact
+        self._shared = compiled
+        self.artifact = artifact = compiled.artifact
         self._callbacks = list(map(callbacks.marked, host_callbacks))
         self.callbacks = list(map(callbacks.as_step, self._callbacks))
         assignment = self._assign(device_count)
@@ -113,22 +129,22 @@ class Program:
         self.structure = _digest((artifact.structure, devices, bool(host_callbacks)))
 
         local = [device for device in devices if device in driver.devices]
-        self._compiled: dict[clients.Device, list[clients.LoadedExecutable]] = {}
-        # A process with no part in the program still has to describe it.
-        first, *others = local or list(driver.devices)[:1]
-        self._stages = self._load_stages(first, artifact)
-        if any(driver.devices[device] not in self._compiled for device in others):
+        # The driver binds an in-program executable's callbacks as it loads the code.
+        binds_callbacks = driver.in_program and bool(host_callbacks)
+        self._compiled = {} if binds_callbacks else compiled.stages
+        if not self._compiled:
+            # A process with no part in the program still has to describe it.
+            self._load_stages((local or list(driver.devices))[0], artifact)
+        self._stages = next(iter(self._compiled.values()))
+        if binds_callbacks and compiled.is_shared and not artifact.stages[0].executable:
+            self.artifact = artifact = compiled.artifact = self._with_executables()
+        if any(driver.devices[device] not in self._compiled for device in local):
             # Loading the first device's code is quicker than compiling it again.
             with_code = self._with_executables()
-            for device in others:
+            for device in local:
                 self._load_stages(device, with_code)
-        if driver.in_program:
-            self._module = reports.describe_in_program(artifact, self._stages[0])
-            if not artifact.hlo and len(artifact.stages[0].code) > LARGE_BYTES:
-                self._module = _without_large_values(self._module)
-            self.donated = sorted({each.parameter for each in self._module.aliases.entries})
-        else:
-            self._module, self.donated = reports.describe_staged(artifact), list(artifact.donated)
+        compiled.description = compiled.description or self._describe()
+        self._module, self.donated = compiled.description
         self.num_parameters = len(self._module.signature.parameters)
         results: list[Shape] = [
             (dtypes.BY_XLA[s.element_type].pjrt, list(s.dimensions), list(s.layout.minor_to_major))
@@ -146,6 +162,15 @@ class Program:
         }
         self.parts = {device: self._part(device, devices, shapes) for device in local}
         self.communicator = driver.offer and functools.partial(_offer, driver.offer, self.parts)
+
+    def _describe(self) -> tuple[xla_pb2.Module, list[int]]:
+        artifact = self.artifact
+        if not self._driver.in_program:
+            return reports.describe_staged(artifact), list(artifact.donated)
+        module = reports.describe_in_program(artifact, self._stages[0])
+        if not artifact.hlo and len(artifact.stages[0].code) > LARGE_BYTES:
+            module = _without_large_values(module)
+        return module, sorted({each.parameter for each in module.aliases.entries})
 
     def _part(self, device: int, devices: list[int], shapes: dict[int, list[Shape]]) -> Part:
         artifact = self.artifact
@@ -195,7 +220,7 @@ class Program:
             )
         return assignment
 
-    def _load_stages(self, device: int, source: Artifact) -> list[clients.LoadedExecutable]:
+    def _load_stages(self, device: int, source: Artifact) -> None:
         target = self._driver.devices[device]
         if target not in self._compiled:
             options = clients.one_device_options(
@@ -208,7 +233,6 @@ class Program:
                 raise self._driver.locate(
                     error, device, f"compiling {self.artifact.name}"
                 ) from None
-        return self._compiled[target]
 
     def _load_stage(self, stage: Any, target: clients.Device, options: Any) -> Any:
         callbacks = self._callbacks if self._driver.in_program else ()
@@ -258,4 +282,8 @@ class Program:
         return reports.memory_staged(self._module.signature, self._in_order())
 
     def serialize(self) -> bytes:
-        return storage.pack(self._with_executables(), self._version)
+        artifact = self._with_executables()
+        if self._shared.is_shared:
+            # Loaded with no other options, it runs on the devices that these assign.
+            artifact.compile_options = self._options
+        return storage.pack(artifact, self._version)
