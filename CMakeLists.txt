@@ -53,6 +53,7 @@ nanobind_add_module(
   plugin/python/arrays.cc
   plugin/python/bind_collectives.cc
   plugin/python/bind_node.cc
+  plugin/python/bind_recovery.cc
   plugin/python/bind_status.cc
   plugin/python/bind_vendor.cc
   plugin/python/builtin/jaxlib.cc

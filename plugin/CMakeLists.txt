@@ -36,6 +36,7 @@ add_library(
   job/blame.cc
   job/diagnosis.cc
   job/device_launch.cc
+  job/epochs.cc
   job/hub.cc
   job/launch_order.cc
   job/membership.cc
@@ -47,6 +48,7 @@ add_library(
   collectives/reduce.cc
   collectives/reduce_scatter.cc
   job/status.cc
+  job/vote.cc
   job/watchdog.cc
   transport/fabric.cc
   transport/fd.cc

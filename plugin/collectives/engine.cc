@@ -155,7 +155,7 @@ Channel* Engine::FindChannel(int peer) {
   if (found == channels_.end()) {
     // Only a fatal error may cut a call short: the peer keeps the link that it has answered.
     std::unique_ptr<Link> link = fabric_.Open({device_, peer, lane_}, [&] {
-      monitor_.CheckFatal();
+      monitor_.CheckFatal(peer);
       monitor_.Waiting({peer});
     });
     if (link == nullptr) return nullptr;

@@ -26,8 +26,8 @@ class Monitor {
 
   // Throws if the current launch can't succeed. Quick when there is no news.
   virtual void CheckNews() = 0;
-  // Throws only if no later launch can succeed either.
-  virtual void CheckFatal() = 0;
+  // Throws only if no later launch with `peer` can succeed either.
+  virtual void CheckFatal(int peer) = 0;
 
   // Called after each sleep of a wait for `peers`. Progress follows when the wait is over.
   virtual void Waiting(const std::vector<int>& peers) = 0;

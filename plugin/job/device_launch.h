@@ -12,8 +12,8 @@ namespace weft {
 class DeviceLaunch {
  public:
   // `program` is the fingerprint that peers compare.
-  DeviceLaunch(Node& node, std::shared_ptr<const Clique> clique, uint64_t program, int device,
-               int lane = 0);
+  DeviceLaunch(std::shared_ptr<Node> node, std::shared_ptr<const Clique> clique, uint64_t program,
+               int device, int lane = 0);
   ~DeviceLaunch();
 
   // The engine that runs its collectives. The first call waits for the launch's turn.
@@ -24,7 +24,7 @@ class DeviceLaunch {
   void End(const std::optional<Error>& error);
 
  private:
-  Node& node_;
+  std::shared_ptr<Node> node_;  // Until its end, so that an old result keeps no old node.
   const std::shared_ptr<const Clique> clique_;
   const uint64_t program_;
   LaunchOrder::Entry entry_;

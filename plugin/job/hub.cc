@@ -22,6 +22,11 @@ Hub::Hub(const Topology& topology, Duration timeout)
     : topology_(topology),
       timeout_(std::max(timeout, 2 * kSilentAfter)),
       members_(topology.num_processes()) {
+  for (int process = 0; process < topology.num_processes(); ++process) {
+    members_[process].admitted = members_[process].left =
+        !topology.process(process).absence.empty();
+  }
+  admitted_ = left_ = topology.num_processes() - topology.num_members();
   thread_ = StartThread("weft-hub", [this] { Run(); });
 }
 
@@ -111,8 +116,7 @@ void Hub::Serve(int process, bool check_health) {
   } catch (...) {
     member.stream.reset();
     member.stalls.clear();
-    if (!member.left)
-      Fail({Code::kUnavailable, DescribeLoss(topology_, process, CurrentLinkError())});
+    Lose(process, Code::kUnavailable, DescribeLoss(topology_, process, CurrentLinkError()));
     member_gone_.notify_all();
   }
 }
@@ -134,14 +138,28 @@ void Hub::Handle(int process, Notice notice) {
     Announce(notice);
   } else if (std::holds_alternative<notice::Closing>(notice)) {
     if (!std::exchange(closing_, true)) Announce(notice::Closing{});
+  } else if (auto* lost = std::get_if<notice::Lost>(&notice)) {
+    if (lost->process < 0 || lost->process >= topology_.num_processes()) {
+      throw LinkError(LinkError::Kind::kProtocol, "named a process that is not in the job");
+    }
+    Lose(lost->process, Code::kUnavailable, std::move(lost->cause));
   } else if (auto* left = std::get_if<notice::Left>(&notice); left && !member.left) {
-    member.left = true;
     all_explicitly_ = all_explicitly_ && left->explicitly;
     Announce(notice::Left{process, left->explicitly});
-    if (++left_ == topology_.num_processes() && !failed_) {
-      Announce(notice::AllLeft{all_explicitly_});
-    }
+    CountOut(member);
   }
+}
+
+void Hub::Lose(int process, Code code, std::string cause) {
+  if (members_[process].left) return;
+  if (!topology_.recoverable()) return Fail({code, std::move(cause)});
+  Announce(notice::Lost{process, std::move(cause)});
+  CountOut(members_[process]);
+}
+
+void Hub::CountOut(Member& member) {
+  member.left = true;
+  if (++left_ == topology_.num_processes() && !failed_) Announce(notice::AllLeft{all_explicitly_});
 }
 
 void Hub::Beat() {
@@ -153,12 +171,12 @@ void Hub::Beat() {
   for (Member& member : members_) {
     if (suspended) member.heard = now;
     if (!member.admitted && now - member.heard > kAdmissionLimit) {
-      Fail({Code::kUnavailable,
-            Cat(topology_.DescribeProcess(silent.size()), " joined the job but never connected to ",
-                topology_.DescribeProcess(0), ". See its log.")});
+      Lose(silent.size(), Code::kUnavailable,
+           Cat(topology_.DescribeProcess(silent.size()), " joined the job but never connected to ",
+               topology_.DescribeProcess(topology_.hub()), ". See its log."));
     }
-    if (left_ > 0 && member.stream && !member.left && now - member.heard > timeout_) {
-      Fail({Code::kDeadlineExceeded, DescribeSilence(topology_, silent.size())});
+    if (left_ > 0 && member.stream && now - member.heard > timeout_) {
+      Lose(silent.size(), Code::kDeadlineExceeded, DescribeSilence(topology_, silent.size()));
     }
     silent.push_back(now - member.heard > kSilentAfter);
     if (silent.back()) continue;

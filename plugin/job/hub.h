@@ -1,5 +1,6 @@
-// The centre of the control star, a thread of process 0. It passes notices on in one order, so that
-// all processes name the same culprit, and it works out who waits for whom. It needs no GIL.
+// The centre of the control star, a thread of the first member. It passes notices on in one order,
+// so that all processes name the same culprit, and it works out who waits for whom. It needs no
+// GIL.
 #pragma once
 
 #include <condition_variable>
@@ -31,7 +32,7 @@ class Hub {
   struct Member {
     std::optional<NoticeStream> stream;
     bool admitted = false;
-    bool left = false;
+    bool left = false;  // Or was lost.
     Time heard = Clock::now();
     std::vector<Stall> stalls;
   };
@@ -42,6 +43,9 @@ class Hub {
   void Beat();
   void Announce(const Notice& notice);
   void Fail(notice::Failure failure);
+  // Fails the job, unless it is one that outlives its processes.
+  void Lose(int process, Code code, std::string cause);
+  void CountOut(Member& member);
 
   const Topology& topology_;
   const Duration timeout_;

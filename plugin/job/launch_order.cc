@@ -10,6 +10,7 @@ void LaunchOrder::Add(Entry& entry) {
     clique.unsettled.emplace_back();
   }
   entry.turn = lanes_[{entry.device, entry.lane}].added++;
+  ++running_;
 }
 
 Failures LaunchOrder::AwaitTurn(const Entry& entry) {
@@ -45,7 +46,13 @@ void LaunchOrder::End(const Entry& entry, bool failed) {
     }
     clique.unsettled.pop_front();
   }
+  --running_;
   ended_.notify_all();
+}
+
+bool LaunchOrder::WaitUntilIdle(Duration limit) {
+  std::unique_lock lock(mutex_);
+  return ended_.wait_for(lock, limit, [&] { return running_ == 0; });
 }
 
 bool LaunchOrder::HasFailedSince(int device, int lane, LaunchId launch) {

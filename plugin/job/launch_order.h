@@ -13,6 +13,7 @@
 #include <mutex>
 #include <optional>
 
+#include "base/types.h"
 #include "collectives/frame.h"
 
 namespace weft {
@@ -41,6 +42,9 @@ class LaunchOrder {
   // Whether that launch, or a later one of its clique, has failed on the device and had its turn.
   bool HasFailedSince(int device, int lane, LaunchId launch);
 
+  // Whether all that have been added end within `limit`.
+  bool WaitUntilIdle(Duration limit);
+
  private:
   struct Outcome {
     int ended = 0;
@@ -63,6 +67,7 @@ class LaunchOrder {
   std::condition_variable ended_;
   std::map<uint64_t, CliqueState> cliques_;
   std::map<std::pair<int, int>, LaneState> lanes_;
+  uint64_t running_ = 0;
 };
 
 }  // namespace weft

@@ -17,7 +17,13 @@ constexpr Duration kConsequence = 10s;
 }  // namespace
 
 Membership::Membership(const Topology& topology, std::function<void()> wake)
-    : topology_(topology), wake_(std::move(wake)) {}
+    : topology_(topology), wake_(std::move(wake)) {
+  for (int process = 0; process < topology.num_processes(); ++process) {
+    const std::string& absence = topology.process(process).absence;
+    if (!absence.empty()) lost_[process] = absence;
+  }
+  news_ = lost_.size();
+}
 
 void Membership::Disconnect() {
   Flush();
@@ -32,6 +38,9 @@ void Membership::Disconnect() {
 void Membership::Connect(Fd socket) {
   std::lock_guard lock(mutex_);
   hub_.emplace(std::move(socket));
+  for (const auto& [process, cause] : lost_) {
+    if (topology_.process(process).absence.empty()) hub_->Post(notice::Lost{process, cause});
+  }
   heard_ = Clock::now();
   thread_ = StartThread("weft-control", [this] { Run(); });
 }
@@ -40,6 +49,15 @@ void Membership::Fail(const Error& cause) { Publish(notice::Failure{cause.code()
 
 void Membership::Abort(LaunchId launch, const std::string& cause) {
   Publish(notice::Abort{launch, cause});
+}
+
+void Membership::Lose(int process, const std::string& cause) {
+  Publish(notice::Lost{process, cause});
+}
+
+void Membership::Learn(const Notice& notice) {
+  std::lock_guard lock(mutex_);
+  Apply(notice, false);
 }
 
 void Membership::Leave(bool explicitly) { Publish(notice::Left{topology_.self(), explicitly}); }
@@ -64,7 +82,8 @@ void Membership::Apply(const Notice& notice, bool from_hub) {
     if (failure_) return;
     failure_.emplace(failure->code, failure->cause);
     if (ending_ == Ending::kRunning) ending_ = Ending::kFailed;
-    if (from_hub) Log(LogLevel::kError, "the job has failed: ", failure->cause);
+    if (from_hub && !topology_.recoverable())
+      Log(LogLevel::kError, "the job has failed: ", failure->cause);
   } else if (const auto* abort = std::get_if<notice::Abort>(&notice)) {
     if (!aborted_.try_emplace(abort->launch, abort->cause).second) return;
     aborted_order_.push_back(abort->launch);
@@ -72,6 +91,8 @@ void Membership::Apply(const Notice& notice, bool from_hub) {
       aborted_.erase(aborted_order_.front());
       aborted_order_.pop_front();
     }
+  } else if (const auto* lost = std::get_if<notice::Lost>(&notice)) {
+    if (!lost_.try_emplace(lost->process, lost->cause).second) return;
   } else if (const auto* left = std::get_if<notice::Left>(&notice)) {
     left_.insert(left->process);
   } else if (const auto* all = std::get_if<notice::AllLeft>(&notice)) {
@@ -81,7 +102,7 @@ void Membership::Apply(const Notice& notice, bool from_hub) {
   } else if (const auto* closing = std::get_if<notice::Closing>(&notice)) {
     closing_ = std::max(closing_, closing->urgent ? Closing::kUrgent : Closing::kAsked);
   }
-  epoch_.fetch_add(1, std::memory_order_release);
+  news_.fetch_add(1, std::memory_order_release);
   changed_.notify_all();
   wake_();
 }
@@ -112,8 +133,11 @@ void Membership::Run() {
       lock.lock();
     }
   } catch (...) {
-    if (!left_.contains(0)) {
-      Apply(notice::Failure{Code::kUnavailable, DescribeLoss(topology_, 0, CurrentLinkError())},
+    const int hub = topology_.hub();
+    const std::string cause = DescribeLoss(topology_, hub, CurrentLinkError());
+    if (!left_.contains(hub)) {
+      Apply(topology_.recoverable() ? Notice(notice::Lost{hub, cause})
+                                    : notice::Failure{Code::kUnavailable, cause},
             true);
     }
   }
@@ -130,6 +154,35 @@ std::optional<std::string> Membership::WhyAborted(LaunchId launch) const {
   std::lock_guard lock(mutex_);
   const auto found = aborted_.find(launch);
   return found == aborted_.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::optional<Error> Membership::WhyUnreachable(int process) const {
+  std::lock_guard lock(mutex_);
+  const auto found = lost_.find(process);
+  return found == lost_.end() ? failure_ : Error(Code::kUnavailable, found->second);
+}
+
+std::optional<Error> Membership::WhyBroken(const Clique& clique) {
+  std::lock_guard lock(mutex_);
+  const std::vector<int>& devices = clique.devices;
+  // The devices of one process need nobody else.
+  if (topology_.recoverable() && topology_.is_local(devices.front()) &&
+      topology_.is_local(devices.back())) {
+    return std::nullopt;
+  }
+  for (const auto& [process, cause] : lost_) {
+    if (process < 0 || process >= topology_.num_processes()) continue;
+    const auto found = std::ranges::lower_bound(devices, topology_.first_device(process));
+    if (found == devices.end() || topology_.owner(*found) != process) continue;
+    broken_.insert(clique.id);
+    return Error(Code::kUnavailable, cause);
+  }
+  return failure_;
+}
+
+bool Membership::IsBroken(uint64_t clique) const {
+  std::lock_guard lock(mutex_);
+  return broken_.contains(clique);
 }
 
 bool Membership::HasLeft(int process) const {

@@ -31,18 +31,27 @@ class Membership {
   void Disconnect();
 
   // Changes whenever there is news. One load tells the data path that there is none.
-  uint64_t epoch() const { return epoch_.load(std::memory_order_acquire); }
+  uint64_t news() const { return news_.load(std::memory_order_acquire); }
 
   // Ends the job everywhere. Only the first cause is kept.
   void Fail(const Error& cause);
   // Ends one launch everywhere.
   void Abort(LaunchId launch, const std::string& cause);
+  // In a job that outlives its processes: ends the launches that include one, now and later.
+  void Lose(int process, const std::string& cause);
+  // Takes in what the coordinator says. It tells every process itself.
+  void Learn(const Notice& notice);
   void Leave(bool explicitly);
   // Asks the other processes of a failed job to exit.
   void Close();
 
   std::optional<Error> failure() const;
   std::optional<std::string> WhyAborted(LaunchId launch) const;
+  // Why nothing more can be done with that process, or on that clique.
+  std::optional<Error> WhyUnreachable(int process) const;
+  std::optional<Error> WhyBroken(const Clique& clique);
+  // Whether that has found a lost process in the clique.
+  bool IsBroken(uint64_t clique) const;
   bool HasLeft(int process) const;
 
   // A device reports its long waits, and learns whose fault they are.
@@ -71,7 +80,7 @@ class Membership {
 
   const Topology& topology_;
   const std::function<void()> wake_;
-  std::atomic<uint64_t> epoch_{0};
+  std::atomic<uint64_t> news_{0};
   Waker waker_;
 
   mutable std::mutex mutex_;
@@ -82,6 +91,8 @@ class Membership {
   std::map<LaunchId, std::string> aborted_;
   std::deque<LaunchId> aborted_order_;
   std::set<int> left_;
+  std::map<int, std::string> lost_;
+  std::set<uint64_t> broken_;
   std::map<int, Stall> stalls_;
   std::vector<Blame> blames_;
   Ending ending_ = Ending::kRunning;

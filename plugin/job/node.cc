@@ -27,22 +27,37 @@ Node::Node(Topology topology, std::unique_ptr<Listener> listener, Fabric::Option
       fabric_(topology_, options, timeout),
       membership_(topology_, [this] { fabric_.WakeAll(); }),
       listener_(std::move(listener)) {
-  if (listener_ == nullptr) return;
-  if (topology_.self() == 0) {
+  if (topology_.num_members() > 1 && topology_.self() == topology_.hub()) {
     hub_ = std::make_unique<Hub>(topology_, timeout);
-    auto [mine, hubs] = SocketPair();
-    hub_->Admit(0, std::move(hubs));
-    membership_.Connect(std::move(mine));
-  } else {
-    try {
-      const Hello hello{.purpose = Purpose::kControl, .from = topology_.self()};
-      membership_.Connect(fabric_.CallProcess(0, hello, GiveUpAfter(kHubLimit)));
-    } catch (const LinkError& error) {
-      throw Error(error.code(), "weft: ", DescribeLoss(topology_, 0, error));
-    }
   }
+  if (listener_ == nullptr) return;
+  CallHub();
   listener_->Start(options.keys,
                    [this](const Hello& hello, Fd socket) { Answer(hello, std::move(socket)); });
+}
+
+void Node::CallHub() {
+  const int self = topology_.self(), hub = topology_.hub();
+  if (hub_) {
+    auto [mine, hubs] = SocketPair();
+    hub_->Admit(self, std::move(hubs));
+    membership_.Connect(std::move(mine));
+  }
+  if (self == hub) return;
+  const DeadlineCheck limit = GiveUpAfter(kHubLimit);
+  const auto check = [&] {
+    if (const std::optional<Error> why = membership_.WhyUnreachable(hub)) throw *why;
+    limit();
+  };
+  try {
+    const Hello hello{.purpose = Purpose::kControl, .from = static_cast<int16_t>(self)};
+    membership_.Connect(fabric_.CallProcess(hub, hello, check));
+  } catch (const Error&) {
+    const LinkError error = CurrentLinkError();
+    const std::string cause = DescribeLoss(topology_, hub, error);
+    if (!topology_.recoverable()) throw Error(error.code(), "weft: ", cause);
+    membership_.Lose(hub, cause);
+  }
 }
 
 Node::Lane::Lane(Node& node, int device, int lane)
@@ -57,6 +72,16 @@ Engine& Node::engine(int device, int lane) {
   }
   std::lock_guard lock(mutex_);
   return lanes_.try_emplace({device, lane}, *this, device, lane).first->second.engine;
+}
+
+void Node::NoteFailedLaunch(const Error& error) {
+  std::lock_guard lock(mutex_);
+  if (!failed_launch_) failed_launch_ = error.what();
+}
+
+std::optional<std::string> Node::TakeFailedLaunch() {
+  std::lock_guard lock(mutex_);
+  return std::exchange(failed_launch_, std::nullopt);
 }
 
 void Node::Leave(bool explicitly) {

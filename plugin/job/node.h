@@ -1,4 +1,4 @@
-// One process's part in a job: its engines, its connections, and the job's control traffic.
+// One process's part in one membership of a job: its engines, connections and control traffic.
 #pragma once
 
 #include <map>
@@ -18,11 +18,17 @@ namespace weft {
 
 class Node {
  public:
-  // `listener` is null in a job of one process. `timeout` is how long a collective may go with
-  // no progress. Throws if process 0 can't be reached.
+  // `listener` is null in a job of one process, and in one whose `Epochs` answers the calls.
+  // `timeout` is how long a collective may go with no progress. With a listener, this calls the
+  // hub.
   Node(Topology topology, std::unique_ptr<Listener> listener, Fabric::Options options,
        Duration timeout);
   ~Node();
+
+  // Throws if it can't be reached, unless the job outlives its processes.
+  void CallHub();
+  // Takes an authenticated connection.
+  void Answer(const Hello& hello, Fd socket);
 
   const Topology& topology() const { return topology_; }
   const Fabric& fabric() const { return fabric_; }
@@ -34,6 +40,11 @@ class Node {
 
   // Lane 0 is for a device's programs. Other lanes carry transfers that must not wait behind them.
   Engine& engine(int device, int lane = 0);
+
+  // A block fails with its launches, whether or not the program looks at their results.
+  void NoteFailedLaunch(const Error& error);
+  // The first error since the last call.
+  std::optional<std::string> TakeFailedLaunch();
 
   // Tells the job that this process has finished. No engine may be running.
   void Leave(bool explicitly);
@@ -51,8 +62,6 @@ class Node {
     Engine engine;
   };
 
-  void Answer(const Hello& hello, Fd socket);
-
   const Topology topology_;
   const Duration timeout_;
   const bool crowded_;
@@ -63,6 +72,7 @@ class Node {
   mutable std::mutex mutex_;
   std::map<std::pair<int, int>, Lane> lanes_;
   bool left_ = false;
+  std::optional<std::string> failed_launch_;
   std::unique_ptr<Listener> listener_;  // Last, since its thread uses all the rest.
 };
 

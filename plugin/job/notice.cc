@@ -32,6 +32,11 @@ void Fields(Abort& abort, auto&& field) {
   field("cause", abort.cause);
 }
 
+void Fields(Lost& lost, auto&& field) {
+  field("process", lost.process);
+  field("cause", lost.cause);
+}
+
 }  // namespace notice
 
 namespace {

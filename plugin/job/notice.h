@@ -1,4 +1,4 @@
-// What the processes of a job tell each other outside their links, through the hub in process 0.
+// What the processes of a job tell each other outside their links, through the hub.
 #pragma once
 
 #include <map>
@@ -50,6 +50,11 @@ struct Abort {
   LaunchId launch;
   std::string cause;
 };
+// A job that outlives its processes has lost one. Only launches that include it fail.
+struct Lost {
+  int32_t process = 0;
+  std::string cause;
+};
 // A process has finished its work. `explicitly` is true if it called jax.distributed.shutdown().
 struct Left {
   int32_t process = 0;
@@ -70,8 +75,9 @@ struct Closing {
 
 }  // namespace notice
 
-using Notice = std::variant<notice::Beat, notice::Verdict, notice::Failure, notice::Abort,
-                            notice::Left, notice::AllLeft, notice::Formed, notice::Closing>;
+using Notice =
+    std::variant<notice::Beat, notice::Verdict, notice::Failure, notice::Abort, notice::Left,
+                 notice::AllLeft, notice::Formed, notice::Closing, notice::Lost>;
 
 inline constexpr Duration kBeatInterval = 250ms;
 // A process that sends nothing for this long is frozen or cut off.

@@ -17,7 +17,12 @@ constexpr Duration kLastWords = 3s;
 constexpr Duration kBetterAccount = 1800ms;
 constexpr size_t kPeersReported = 16;
 
+thread_local DeadlineCheck wait_check;
+
 }  // namespace
+
+WaitCheck::WaitCheck(DeadlineCheck check) { wait_check = std::move(check); }
+WaitCheck::~WaitCheck() { wait_check = nullptr; }
 
 Watchdog::Watchdog(Membership& membership, LaunchOrder& order, const Topology& topology, int device,
                    int lane, Duration timeout)
@@ -31,25 +36,31 @@ Watchdog::Watchdog(Membership& membership, LaunchOrder& order, const Topology& t
       timeout_(std::max<Duration>(timeout, kSilentAfter + 3 * kBeatInterval)) {}
 
 void Watchdog::CheckNews() {
-  const std::pair now(activity.tag.launch, membership_.epoch());
+  const std::pair now(activity.tag.launch, membership_.news());
   if (now.second == 0 || now == checked_) return;
   // The launch's own cause comes first, since the job may have failed only because of it.
   if (std::optional<std::string> cause = membership_.WhyAborted(activity.tag.launch)) {
     Raise(Error(Code::kAborted, *cause));
   }
-  if (std::optional<Error> failure = membership_.failure()) Raise(*failure);
+  if (std::optional<Error> failure = membership_.WhyBroken(*activity.clique)) Raise(*failure);
   checked_ = now;
 }
 
-void Watchdog::CheckFatal() {
-  if (std::optional<Error> failure = membership_.failure()) throw *failure;
+void Watchdog::CheckFatal(int peer) {
+  if (topology_.recoverable() && topology_.is_local(peer)) return;
+  if (std::optional<Error> why = membership_.WhyUnreachable(topology_.owner(peer))) throw *why;
 }
 
-bool Watchdog::IsStale(LaunchId launch) { return order_.HasFailedSince(device_, lane_, launch); }
+bool Watchdog::IsStale(LaunchId launch) {
+  return order_.HasFailedSince(device_, lane_, launch) || membership_.IsBroken(launch.clique);
+}
 
 void Watchdog::Report(const Error& error) {
-  // Python may never get to raise it. After the job's failure every launch says the same.
-  if (topology_.num_processes() > 1 && !reported_failure_) Log(LogLevel::kError, error.what());
+  // Python may never get to raise it. After the job's failure every launch says the same. In a job
+  // that goes on, the block raises it.
+  if (topology_.num_processes() > 1 && !reported_failure_) {
+    Log(topology_.recoverable() ? LogLevel::kInfo : LogLevel::kError, error.what());
+  }
   reported_failure_ = membership_.failure().has_value();
 }
 
@@ -67,6 +78,7 @@ void Watchdog::Waiting(const std::vector<int>& peers) {
   if (waited_ < next_report_) return;
   const Duration since_report = waited_ - next_report_ + kReportInterval;
   next_report_ = waited_ + kReportInterval;
+  if (wait_check) wait_check();
 
   Stall stall{device_, 0, activity.tag, *activity.label, peers, {}};
   stall.waited_ms = std::min<int64_t>(waited_ / 1ms, INT32_MAX);
@@ -107,7 +119,7 @@ void Watchdog::EndWait() {
 std::optional<Blame> Watchdog::FindBlame() const {
   if (!membership_.HubIsSilent()) return reports_ ? membership_.BlameFor(device_) : std::nullopt;
   const int first = activity.clique->devices.front();
-  if (topology_.owner(first) != 0) return std::nullopt;
+  if (topology_.owner(first) != topology_.hub()) return std::nullopt;
   return Blame{device_, first, true};
 }
 
@@ -132,6 +144,12 @@ void Watchdog::Lost(int peer, const LinkError& error) {
   const int process = topology_.owner(peer);
   AwaitNews(kNewsDelay, [&] { return membership_.HasLeft(process); });
   if (membership_.HasLeft(process)) Deserted(process);
+  if (topology_.recoverable()) {
+    const std::string cause = DescribeLoss(topology_, process, error);
+    membership_.Lose(process, cause);
+    CheckNews();
+    Raise(Error(Code::kUnavailable, cause));
+  }
   // With no hub to pass its reason on, a peer that gave up on process 0 looks like one that
   // crashed.
   if (process != 0 && membership_.HubIsSilent())
@@ -148,8 +166,10 @@ void Watchdog::Disagree(int peer, const Tag& tag, const std::string& label) {
 
 void Watchdog::Deserted(int process) {
   const Error cause(Code::kAborted, topology_.DescribeProcess(process),
-                    " finished its program without taking part. Every process must run the same "
-                    "programs in the same order.");
+                    topology_.recoverable() ? " has finished, or gone on to another block,"
+                                            : " finished its program",
+                    " without taking part. Every process must run the same programs in the same "
+                    "order.");
   membership_.Abort(activity.tag.launch, cause.what());
   Raise(cause);
 }

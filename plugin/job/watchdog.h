@@ -7,8 +7,16 @@
 #include "collectives/monitor.h"
 #include "job/launch_order.h"
 #include "job/membership.h"
+#include "transport/socket.h"
 
 namespace weft {
+
+// While one exists, this thread's long waits call `check` ten times a second. It may throw.
+class WaitCheck {
+ public:
+  explicit WaitCheck(DeadlineCheck check);
+  ~WaitCheck();
+};
 
 // It tells the job of each error before it throws.
 class Watchdog final : public Monitor {
@@ -17,7 +25,7 @@ class Watchdog final : public Monitor {
            int lane, Duration timeout);
 
   void CheckNews() override;
-  void CheckFatal() override;
+  void CheckFatal(int peer) override;
   void Waiting(const std::vector<int>& peers) override;
   bool IsStale(LaunchId launch) override;
   [[noreturn]] void Lost(int peer, const LinkError& error) override;
@@ -44,7 +52,7 @@ class Watchdog final : public Monitor {
   const bool reports_;  // The hub knows one wait for each device, so only one lane tells it.
   const Duration timeout_;
 
-  // CheckNews found nothing for this launch at this epoch.
+  // CheckNews found nothing for this launch in this news.
   std::pair<LaunchId, uint64_t> checked_;
   bool reported_failure_ = false;
   Time last_;

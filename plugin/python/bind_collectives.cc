@@ -12,11 +12,10 @@ using Output = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 // Collectives that Python runs, within the launch whose turn it is on the device.
 class Table {
  public:
-  Table(const NodeHandle& handle, int device, nb::list roles)
-      : node_(handle.node), engine_(node_->engine(device)) {
+  Table(const NodeHandle& handle, int device, nb::list roles) : handle_(handle), device_(device) {
     Groups groups;
     for (const nb::handle role : roles) {
-      operations_.push_back(ToOperation(role, operations_.size(), *node_, device, groups));
+      operations_.push_back(ToOperation(role, operations_.size(), *handle.node(), device, groups));
     }
   }
 
@@ -29,19 +28,19 @@ class Table {
       outputs.push_back(std::as_writable_bytes(std::span(array.data(), array.size())));
     }
     nb::gil_scoped_release released;
-    engine_.Run(operations_.at(index), inputs, outputs);
+    handle_.node()->engine(device_).Run(operations_.at(index), inputs, outputs);
   }
 
   // `is_over` lets go of the GIL while it waits, for at most so many seconds.
   void Wait(size_t index, const nb::callable& is_over) const {
-    engine_.Await(operations_.at(index), [&](Duration limit) {
+    handle_.node()->engine(device_).Await(operations_.at(index), [&](Duration limit) {
       return nb::cast<bool>(is_over(std::chrono::duration<double>(limit).count()));
     });
   }
 
  private:
-  std::shared_ptr<Node> node_;
-  Engine& engine_;
+  const NodeHandle handle_;
+  const int device_;
   std::vector<Operation> operations_;
 };
 

@@ -22,12 +22,6 @@ constexpr Duration kTimeToNotice = 1s;
 constexpr Duration kGilLimit = 1s;
 constexpr Duration kForever = 24h * 365 * 100;
 
-// What a process opens before it joins, since it must tell the others.
-struct Endpoint {
-  std::unique_ptr<Listener> listener;
-  std::shared_ptr<RdmaPort> rdma;
-};
-
 struct Departure {
   std::shared_ptr<Node> node;
   pid_t pid;
@@ -140,10 +134,13 @@ void BindNode(nb::module_& module) {
       });
 
   nb::class_<Process>(module, "Process")
-      .def("__init__", [](Process* self, std::string host, std::string address, int port,
-                          std::string unix_name, int machine, bool has_rdma, int num_devices) {
-        new (self) Process{host, address, port, unix_name, machine, has_rdma, num_devices};
-      });
+      .def("__init__",
+           [](Process* self, std::string host, std::string address, int port, std::string unix_name,
+              int machine, bool has_rdma, int num_devices) {
+             new (self) Process{host, address, port, unix_name, machine, has_rdma, num_devices};
+           })
+      .def_rw("home", &Process::home)
+      .def_rw("absence", &Process::absence);
 
   nb::enum_<Transport>(module, "Transport")
       .value("shm", Transport::kShm)
@@ -156,59 +153,60 @@ void BindNode(nb::module_& module) {
       .value("ALL_LEFT", Membership::Ending::kAllLeft)
       .value("ALL_LEFT_EXPLICITLY", Membership::Ending::kAllLeftExplicitly);
 
-  nb::class_<NodeHandle>(module, "Node")
-      .def(
+  nb::class_<NodeHandle> node(module, "Node");
+  BindRecovery(module, node);
+  node.def(
           "__init__",
           [](NodeHandle* self, std::vector<Process> processes, int index, Endpoint& endpoint,
              const nb::bytes& keys, std::optional<Transport> forced, Duration timeout) {
             const Fabric::Options options{ToKeys(keys), forced, endpoint.rdma};
             nb::gil_scoped_release released;
-            new (self)
-                NodeHandle{std::make_shared<Node>(Topology(std::move(processes), index),
-                                                  std::move(endpoint.listener), options, timeout)};
+            new (self) NodeHandle{std::make_shared<Epochs>(
+                std::make_shared<Node>(Topology(std::move(processes), index),
+                                       std::move(endpoint.listener), options, timeout))};
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("describe", [](const NodeHandle& self,
-                          int device) { return self.node->topology().DescribeDevice(device); })
+                          int device) { return self.node()->topology().DescribeDevice(device); })
       .def_prop_ro("machines",
                    [](const NodeHandle& self) {
-                     const Topology& topology = self.node->topology();
+                     const Topology topology = self.node()->topology();
                      std::vector<int> machines;
                      for (int device = 0; device < topology.num_devices(); ++device) {
-                       machines.push_back(topology.process(topology.owner(device)).machine);
+                       machines.push_back(topology.process(topology.owner(device)).home);
                      }
                      return machines;
                    })
-      .def("status", [](const NodeHandle& self) { return PublicStatus(*self.node); })
+      .def("status", [](const NodeHandle& self) { return PublicStatus(*self.node()); })
       .def("fail",
            [](const NodeHandle& self, int process, const std::string& what) {
-             self.node->membership().Fail(
-                 Error(Code::kAborted, self.node->topology().DescribeProcess(process), " ", what));
+             self.node()->membership().Fail(Error(
+                 Code::kAborted, self.node()->topology().DescribeProcess(process), " ", what));
            })
-      .def("close", [](const NodeHandle& self) { self.node->membership().Close(); })
+      .def("close", [](const NodeHandle& self) { self.node()->membership().Close(); })
       .def(
           "wait_until_formed",
           [](const NodeHandle& self, Duration limit) {
-            return self.node->membership().WaitUntilFormed(limit);
+            return self.node()->membership().WaitUntilFormed(limit);
           },
           WithoutGil())
       .def(
-          "disconnect", [](const NodeHandle& self) { self.node->membership().Disconnect(); },
+          "disconnect", [](const NodeHandle& self) { self.node()->membership().Disconnect(); },
           WithoutGil())
-      .def("leave", [](const NodeHandle& self, bool explicitly) { self.node->Leave(explicitly); })
+      .def("leave", [](const NodeHandle& self, bool explicitly) { self.node()->Leave(explicitly); })
       .def(
           "wait_for_ending",
           [](const NodeHandle& self, Duration limit) {
-            return self.node->membership().WaitForEnding(limit);
+            return self.node()->membership().WaitForEnding(limit);
           },
           WithoutGil())
       .def(
-          "linger", [](const NodeHandle& self) { self.node->Linger(kLinger); }, WithoutGil())
+          "linger", [](const NodeHandle& self) { self.node()->Linger(kLinger); }, WithoutGil())
       .def("depart_at_exit",
-           [](const NodeHandle& self) { on_exit(Depart, new Departure{self.node, getpid()}); })
+           [](const NodeHandle& self) { on_exit(Depart, new Departure{self.node(), getpid()}); })
       // Calls `callback(urgent)` on a new thread when this process should exit after a failure.
       .def("on_closing", [](const NodeHandle& self, nb::object callback) {
-        StartThread("weft-closing", [node = self.node,
+        StartThread("weft-closing", [node = self.node(),
                                      held = std::make_shared<Held>(std::move(callback))] {
           FollowClosing(node, *held);
         }).detach();

@@ -56,7 +56,10 @@ void BindVendor(nb::module_& module) {
       .def(
           "close",
           [](const LibraryHandle& self, const NodeHandle& node, Duration limit) {
-            self.library->Close(node.node->membership().failure().has_value(), limit);
+            // Communicators of an earlier membership may have ranks that are gone.
+            self.library->Close(node.node()->topology().recoverable() ||
+                                    node.node()->membership().failure().has_value(),
+                                limit);
           },
           WithoutGil());
 

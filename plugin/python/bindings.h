@@ -9,7 +9,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "job/node.h"
+#include "job/epochs.h"
 #include "python/gil.h"
 #include "runtime/client.h"
 
@@ -17,8 +17,17 @@ namespace weft::python {
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
+// Stands for whichever node is current.
 struct NodeHandle {
-  std::shared_ptr<Node> node;
+  std::shared_ptr<Node> node() const { return epochs->current(); }
+
+  std::shared_ptr<Epochs> epochs;
+};
+
+// What a process opens before it joins, since it must tell the others.
+struct Endpoint {
+  std::unique_ptr<Listener> listener;
+  std::shared_ptr<RdmaPort> rdma;
 };
 
 // Python holds plain shared_ptrs. One made by nanobind would take the GIL in its destructor.
@@ -45,7 +54,7 @@ Operation ToOperation(nb::handle role, uint32_t index, const Node& node, int dev
                       Groups& groups);
 
 // The Compiler that calls a jax_plugins.weft.job.backend.Backend.
-std::unique_ptr<Compiler> MakeCompiler(nb::object backend, std::shared_ptr<Node> node,
+std::unique_ptr<Compiler> MakeCompiler(nb::object backend, std::shared_ptr<Epochs> epochs,
                                        std::shared_ptr<Device> device);
 
 inline Keys ToKeys(const nb::bytes& bytes) {
@@ -64,6 +73,8 @@ nb::object PublicStatus(const Node& node);
 
 // Joining a job, watching it and leaving it.
 void BindNode(nb::module_& module);
+// Going on with other members.
+void BindRecovery(nb::module_& module, nb::class_<NodeHandle>& node);
 // What pjrt_inspect asks: a process's status, whom to blame, and this host's RDMA ports.
 void BindStatus(nb::module_& module);
 // Running collectives on NumPy arrays, and the handlers that programs call.

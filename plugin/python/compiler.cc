@@ -120,8 +120,8 @@ Communicator ToCommunicator(nb::object offer) {
 
 class PythonCompiler final : public Compiler {
  public:
-  PythonCompiler(nb::object backend, std::shared_ptr<Node> node, std::shared_ptr<Device> device)
-      : backend_(std::move(backend)), node_(std::move(node)), device_(std::move(device)) {}
+  PythonCompiler(nb::object backend, std::shared_ptr<Epochs> epochs, std::shared_ptr<Device> device)
+      : backend_(std::move(backend)), epochs_(std::move(epochs)), device_(std::move(device)) {}
 
   std::shared_ptr<Program> Compile(std::string_view code, std::string_view format,
                                    std::string_view options) override {
@@ -193,15 +193,15 @@ class PythonCompiler final : public Compiler {
     std::vector<uint32_t> tags;
     Read(part, "tags", tags);
     for (const nb::handle role : part.attr("roles")) {
-      loaded.collectives.push_back(
-          ToOperation(role, tags.at(loaded.collectives.size()), *node_, device, groups));
+      loaded.collectives.push_back(ToOperation(role, tags.at(loaded.collectives.size()),
+                                               *epochs_->current(), device, groups));
     }
     Read(part, "offered", loaded.offered);
     return loaded;
   }
 
   Held backend_;
-  const std::shared_ptr<Node> node_;
+  const std::shared_ptr<Epochs> epochs_;
   const std::shared_ptr<Device> device_;
 };
 
@@ -218,9 +218,9 @@ std::vector<ShapePtr> ToShapes(nb::handle tuples) {
   return shapes;
 }
 
-std::unique_ptr<Compiler> MakeCompiler(nb::object backend, std::shared_ptr<Node> node,
+std::unique_ptr<Compiler> MakeCompiler(nb::object backend, std::shared_ptr<Epochs> epochs,
                                        std::shared_ptr<Device> device) {
-  return std::make_unique<PythonCompiler>(std::move(backend), std::move(node), std::move(device));
+  return std::make_unique<PythonCompiler>(std::move(backend), std::move(epochs), std::move(device));
 }
 
 }  // namespace weft::python

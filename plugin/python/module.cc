@@ -102,12 +102,17 @@ NB_MODULE(_native, module) {
              for (const auto& [kind, attributes] : devices) infos.push_back({kind, attributes});
              python::StartJanitor();
              new (self) ClientHandle{std::make_shared<Client>(
-                 node.node, device.device, python::MakeCompiler(backend, node.node, device.device),
+                 node.epochs, device.device,
+                 python::MakeCompiler(backend, node.epochs, device.device),
                  std::make_unique<PythonHost>(backend), std::move(infos), std::move(version))};
            })
       .def(
           "drain",
           [](const ClientHandle& self, Duration limit) { return self.client->Drain(limit); },
+          WithoutGil())
+      .def(
+          "settle",
+          [](const ClientHandle& self, Duration limit) { return self.client->Settle(limit); },
           WithoutGil())
       .def("stop", [](const ClientHandle& self) { self.client->Stop(); }, WithoutGil());
 }

@@ -12,10 +12,11 @@ std::string ThreadName(const Stream& stream) {
 
 }  // namespace
 
-Client::Client(std::shared_ptr<Node> node, std::shared_ptr<Device> device,
+Client::Client(std::shared_ptr<Epochs> epochs, std::shared_ptr<Device> device,
                std::unique_ptr<Compiler> compiler, std::unique_ptr<Host> host,
                std::vector<DeviceInfo> devices, std::string version)
-    : node_(std::move(node)),
+    : epochs_(std::move(epochs)),
+      topology_(node()->topology()),
       device_(std::move(device)),
       forked_device_(ForForkedChild(*device_)),
       compiler_(std::move(compiler)),
@@ -75,11 +76,13 @@ Statistics Client::MemoryStats(int id) const {
           {"largest_alloc_size", usage.largest}};
 }
 
-std::vector<Queue*> Client::Queues() {
+std::vector<Queue*> Client::Queues(std::optional<Stream::Kind> kind) {
   std::lock_guard lock(mutex_);
   std::vector<Queue*> queues;
   // In the order of their kinds, in which the earlier feed the later.
-  for (auto& [stream, queue] : queues_) queues.push_back(&queue);
+  for (auto& [stream, queue] : queues_) {
+    if (kind.value_or(stream.kind) == stream.kind) queues.push_back(&queue);
+  }
   return queues;
 }
 
@@ -90,6 +93,13 @@ bool Client::Drain(Duration limit) {
   }
   return std::ranges::all_of(
       Queues(), [&](Queue* queue) { return queue->WaitUntilIdle(deadline - Clock::now()); });
+}
+
+bool Client::Settle(Duration limit) {
+  const Time deadline = Clock::now() + limit;
+  const auto is_idle = [&](Queue* queue) { return queue->WaitUntilIdle(deadline - Clock::now()); };
+  return std::ranges::all_of(Queues(Stream::Kind::kTransfer), is_idle) &&
+         node()->launch_order().WaitUntilIdle(deadline - Clock::now());
 }
 
 void Client::Stop() {

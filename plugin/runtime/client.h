@@ -7,7 +7,7 @@
 
 #include "base/fork.h"
 #include "base/queue.h"
-#include "job/node.h"
+#include "job/epochs.h"
 #include "runtime/backlog.h"
 #include "runtime/program.h"
 
@@ -42,13 +42,14 @@ struct Stream {
 class Client {
  public:
   // `devices` has every device of the job, by id.
-  Client(std::shared_ptr<Node> node, std::shared_ptr<Device> device,
+  Client(std::shared_ptr<Epochs> epochs, std::shared_ptr<Device> device,
          std::unique_ptr<Compiler> compiler, std::unique_ptr<Host> host,
          std::vector<DeviceInfo> devices, std::string version);
   ~Client() { Stop(); }
 
-  Node& node() const { return *node_; }
-  const Topology& topology() const { return node_->topology(); }
+  std::shared_ptr<Node> node() const { return epochs_->current(); }
+  // For the numbers of devices and processes, which no later membership changes.
+  const Topology& topology() const { return topology_; }
   Device& device() const { return forked() ? *forked_device_ : *device_; }
   Compiler& compiler() const { return *compiler_; }
   Host& host() const { return *host_; }
@@ -76,13 +77,16 @@ class Client {
 
   // Returns whether all work finished within `limit`.
   bool Drain(Duration limit);
+  // The same for work that involves other devices: launches with collectives, and transfers.
+  bool Settle(Duration limit);
   // Ends the threads. Call it after Drain, and before the interpreter is finalized.
   void Stop();
 
  private:
-  std::vector<Queue*> Queues();
+  std::vector<Queue*> Queues(std::optional<Stream::Kind> kind = {});
 
-  const std::shared_ptr<Node> node_;
+  const std::shared_ptr<Epochs> epochs_;
+  const Topology topology_;
   const std::shared_ptr<Device> device_;
   const std::unique_ptr<Device> forked_device_;
   const std::unique_ptr<Compiler> compiler_;

@@ -78,17 +78,19 @@ bool WaitForRoom(Client& client, std::span<const Shard> shards) {
   return has_room;
 }
 
-// A loop that never waits for its results must still end when the job does. Its arguments are left
-// as they are, since they are its last good state.
-bool RefuseIfJobIsDead(Client& client, const Program& program, std::span<Shard> shards) {
-  Membership& membership = client.node().membership();
+// A loop that never waits for its results must still end when the job does, or loses a process
+// that it needs. Its arguments are left as they are, since they are its last good state.
+bool RefuseIfBroken(Client& client, const Program& program, std::span<Shard> shards) {
+  const std::shared_ptr<Node> node = client.node();
+  Membership& membership = node->membership();
   const std::optional<Error> failure =
-      membership.epoch() == 0 ? std::nullopt : membership.failure();
+      membership.news() == 0 ? std::nullopt : membership.WhyBroken(*program.clique);
   if (!failure || shards.empty()) return false;
   membership.NoteError();
   const std::string& label = program.loaded.at(shards[0].device).collectives.front().label;
   const EventPtr failed =
       Event::Failed(Error(failure->code(), "weft: ", label, " failed: ", failure->what()));
+  node->NoteFailedLaunch(*failed->error());
   for (Shard& shard : shards) {
     shard.done = failed;
     for (const Program::Output& output : program.outputs) {
@@ -215,7 +217,7 @@ void Launch(Client& client, const std::shared_ptr<const Program>& program, std::
     if (!client.has_threads()) client.RequireThreads(program->name + " has collectives");
   }
   const bool has_room = WaitForRoom(client, shards);
-  if (program->clique && RefuseIfJobIsDead(client, *program, shards)) return;
+  if (program->clique && RefuseIfBroken(client, *program, shards)) return;
 
   std::vector<Task> tasks;
   tasks.reserve(shards.size());

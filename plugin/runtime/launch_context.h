@@ -23,7 +23,9 @@ class LaunchContext {
         reported_(program_->reports_success ? std::make_shared<Event>() : nullptr) {}
 
   // Gives the launch its number, and its place among the device's.
-  void Start(Node& node) { launch_.emplace(node, program_->clique, program_->structure, device_); }
+  void Start(std::shared_ptr<Node> node) {
+    launch_.emplace(std::move(node), program_->clique, program_->structure, device_);
+  }
   bool started() const { return launch_.has_value(); }
   void AwaitTurn() { launch_->engine(); }
 

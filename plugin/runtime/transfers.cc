@@ -29,7 +29,7 @@ class TransferEnd {
   // copy has failed on both ends.
   template <typename Prepare, typename Finish>
   std::optional<Error> Run(Prepare prepare, Finish finish) const {
-    Node& node = client_->node();
+    const std::shared_ptr<Node> node = client_->node();
     const auto [low, high] = std::minmax(source_, target_);
     DeviceLaunch launch(node, std::make_shared<Clique>(Clique{{low, high}, uint64_t(lane())}), 0,
                         device_, lane());
@@ -44,7 +44,7 @@ class TransferEnd {
           .kind = OpKind::kBroadcast,
           .label = Cat("device_put of ", parts[1].size(), " bytes from device ", source_, " to ",
                        target_),
-          .group = std::make_shared<Group>(std::vector{source_, target_}, device_, node.fabric())};
+          .group = std::make_shared<Group>(std::vector{source_, target_}, device_, node->fabric())};
       launch.engine().Run(copy, std::vector<Bytes>{parts[0], parts[1]}, parts);
       if (sent != type) {
         throw Error(Code::kFailedPrecondition, "weft: ", copy.label, " failed: the sender's array ",

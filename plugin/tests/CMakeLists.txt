@@ -14,6 +14,7 @@ add_executable(
   blame_test.cc
   channel_test.cc
   control_test.cc
+  epochs_test.cc
   failure_test.cc
   link_test.cc
   plan_test.cc

@@ -60,7 +60,7 @@ Cluster::Cluster(const Layout& layout, const ClusterOptions& options) {
   }
   if (processes.size() == 1) listeners[0].reset();
   for (size_t i = 0; i < processes.size(); ++i) {
-    nodes_.push_back(std::make_unique<Node>(Topology(processes, i), std::move(listeners[i]),
+    nodes_.push_back(std::make_shared<Node>(Topology(processes, i), std::move(listeners[i]),
                                             Fabric::Options{TestKeys(), options.forced, ports[i]},
                                             options.timeout));
   }
@@ -114,7 +114,7 @@ std::shared_ptr<const Clique> MakeClique(std::vector<int> devices) {
 
 void InLaunch(Node& node, int device, const std::vector<int>& devices, uint64_t program,
               const std::function<void()>& body) {
-  DeviceLaunch launch(node, MakeClique(devices), program, device);
+  DeviceLaunch launch({std::shared_ptr<Node>(), &node}, MakeClique(devices), program, device);
   try {
     launch.engine();
     body();

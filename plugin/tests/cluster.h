@@ -51,6 +51,7 @@ class Cluster {
 
   const Topology& topology() const { return nodes_[0]->topology(); }
   Node& node(int process) { return *nodes_.at(process); }
+  std::shared_ptr<Node> shared_node(int process) { return nodes_.at(process); }
   Node& NodeOf(int device) { return node(topology().owner(device)); }
   std::vector<int> devices() const;
   std::vector<LinkStatus> LinksOf(int device);
@@ -65,7 +66,7 @@ class Cluster {
                                   const std::function<void(Engine&)>& body);
 
  private:
-  std::vector<std::unique_ptr<Node>> nodes_;
+  std::vector<std::shared_ptr<Node>> nodes_;
 };
 
 std::shared_ptr<const Clique> MakeClique(std::vector<int> devices);

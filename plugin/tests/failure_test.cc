@@ -53,7 +53,7 @@ TEST_CASE("launches that fail at different points leave no stale message") {
 
 TEST_CASE("a launch that fails on one process after its last collective is never paired again") {
   Cluster cluster(Hosts(2));
-  DeviceLaunch late(cluster.node(1), MakeClique({0, 1}), 1, 1);
+  DeviceLaunch late(cluster.shared_node(1), MakeClique({0, 1}), 1, 1);
   std::jthread other([&] { Sum(cluster, late.engine(), {0, 1}); });
   CheckNoErrors(cluster.OnEach({0}, [&](Engine& engine) {
     cluster.InLaunch(engine, {0, 1}, 1, [&] { Sum(cluster, engine, {0, 1}); });

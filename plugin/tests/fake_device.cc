@@ -114,7 +114,7 @@ bool FakeDevice::Run(std::span<Execution> executions, Admission* admission) {
 FakeJob::FakeJob(const Layout& layout, bool in_program) : cluster_(layout) {
   for (int process = 0; process < cluster_.topology().num_processes(); ++process) {
     clients_.push_back(std::make_unique<Client>(
-        std::shared_ptr<Node>(std::shared_ptr<Node>(), &cluster_.node(process)),
+        std::make_shared<Epochs>(cluster_.shared_node(process)),
         std::make_shared<FakeDevice>(in_program), nullptr, std::make_unique<FakeHost>(raised),
         std::vector<DeviceInfo>(cluster_.devices().size()), "fake"));
   }

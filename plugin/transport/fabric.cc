@@ -38,7 +38,7 @@ void Fabric::WakeAll() {
 int Fabric::Neighbourhood(int device) const {
   const int process = topology_.owner(device);
   const bool shares = options_.forced.value_or(Transport::kShm) == Transport::kShm;
-  return shares ? topology_.process(process).machine : process;
+  return shares ? topology_.process(process).home : process;
 }
 
 Transport Fabric::Choose(int process) const {
@@ -66,8 +66,10 @@ std::unique_ptr<Link> Fabric::Open(Route route, const DeadlineCheck& check_deadl
     Deliver({route.remote, route.local, route.lane}, std::move(theirs), std::nullopt);
     return std::move(mine);
   }
-  const Hello hello{
-      .transport = transport, .from = route.local, .to = route.remote, .lane = route.lane};
+  const Hello hello{.transport = transport,
+                    .from = static_cast<int16_t>(route.local),
+                    .to = static_cast<int16_t>(route.remote),
+                    .lane = route.lane};
   std::unique_ptr<Link> link =
       SetUp(process, transport, CallProcess(process, hello, check_deadline), true, check_deadline);
   Log(LogLevel::kInfo, "device ", route.local, " reaches ", topology_.DescribeDevice(route.remote),
@@ -75,7 +77,8 @@ std::unique_ptr<Link> Fabric::Open(Route route, const DeadlineCheck& check_deadl
   return link;
 }
 
-Fd Fabric::CallProcess(int process, const Hello& hello, const DeadlineCheck& check_deadline) const {
+Fd Fabric::CallProcess(int process, Hello hello, const DeadlineCheck& check_deadline) const {
+  hello.epoch = topology_.epoch();
   const Process& peer = topology_.process(process);
   const auto connect = [&] {
     if (hello.transport == Transport::kShm) return ConnectUnix(peer.unix_name, check_deadline);

@@ -49,7 +49,7 @@ class Fabric {
   void Answer(const Hello& hello, Fd socket);
 
   // Connects to another process's listener.
-  Fd CallProcess(int process, const Hello& hello, const DeadlineCheck& check_deadline) const;
+  Fd CallProcess(int process, Hello hello, const DeadlineCheck& check_deadline) const;
 
  private:
   Transport Choose(int process) const;

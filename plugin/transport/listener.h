@@ -14,7 +14,7 @@ namespace weft {
 
 // Peers whose number differs are refused when they join. Raise it with any change to a frame, to
 // shared memory's layout, or to the bytes that an algorithm sends: frames don't name the algorithm.
-inline constexpr uint16_t kProtocolVersion = 5;
+inline constexpr uint16_t kProtocolVersion = 6;
 
 // Two values derived from the job's secret: the caller shows one and is answered with the other.
 struct Keys {
@@ -31,8 +31,9 @@ struct Hello {
   uint16_t version = kProtocolVersion;
   Purpose purpose = Purpose::kLink;
   Transport transport = Transport::kTcp;
-  int32_t from = 0;  // A device, or for kControl a process.
-  int32_t to = 0;
+  int16_t from = 0;  // A device, or for kControl a process.
+  int16_t to = 0;
+  uint32_t epoch = 0;  // The membership that the call belongs to.
   int32_t lane = 0;
   Keys::Key key{};
 };

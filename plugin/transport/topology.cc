@@ -5,13 +5,14 @@
 
 namespace weft {
 
-Topology::Topology(std::vector<Process> processes, int self)
-    : processes_(std::move(processes)), self_(self) {
+Topology::Topology(std::vector<Process> processes, int self, std::optional<uint32_t> epoch)
+    : processes_(std::move(processes)), self_(self), epoch_(epoch) {
   if (self < 0 || self >= num_processes()) {
     throw Error(Code::kInvalidArgument, "weft: there is no process ", self, " in a job of ",
                 num_processes());
   }
   for (int index = 0; index < num_processes(); ++index) {
+    if (processes_[index].absence.empty() && num_members_++ == 0) hub_ = index;
     first_devices_.push_back(owners_.size());
     owners_.insert(owners_.end(), processes_[index].num_devices, index);
   }

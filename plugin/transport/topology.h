@@ -1,6 +1,8 @@
 // The processes of a job, as the coordinator announced them.
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,14 +16,25 @@ struct Process {
   int machine = 0;  // Processes with the same number can share memory.
   bool has_rdma = false;
   int num_devices = 1;
+  // The machine that it had when the job formed. Algorithms go by this, since loaded programs keep
+  // them, and a replacement on another machine must choose the same.
+  int home = machine;
+  // Why it is not a member, as a sentence. Empty if it is one.
+  std::string absence{};
 };
 
 // Device ids are dense, by process and then by local index.
 class Topology {
  public:
-  Topology(std::vector<Process> processes, int self);
+  // A job that outlives its processes numbers its memberships, and any other has no `epoch`.
+  Topology(std::vector<Process> processes, int self, std::optional<uint32_t> epoch = {});
 
   int self() const { return self_; }
+  bool recoverable() const { return epoch_.has_value(); }
+  uint32_t epoch() const { return epoch_.value_or(0); }
+  // The process that has the hub: the first member.
+  int hub() const { return hub_; }
+  int num_members() const { return num_members_; }
   int num_processes() const { return processes_.size(); }
   int num_devices() const { return owners_.size(); }
   const Process& process(int index) const { return processes_.at(index); }
@@ -38,6 +51,9 @@ class Topology {
  private:
   std::vector<Process> processes_;
   int self_;
+  std::optional<uint32_t> epoch_;
+  int hub_ = 0;
+  int num_members_ = 0;
   std::vector<int> first_devices_;
   std::vector<int> owners_;
 };

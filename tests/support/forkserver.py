@@ -144,7 +144,7 @@ def _serve():
 
 if __name__ == "__main__":
     import jax_plugins.weft.job.backend
-    import jax_plugins.weft.job.joining  # noqa: F401
+    import jax_plugins.weft.recovery.joining  # noqa: F401
 
     gc.freeze()
     path = _serve()

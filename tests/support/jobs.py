@@ -72,7 +72,8 @@ class Processes:
         script = self.folder / "program.py"
         script.write_text(textwrap.dedent(source))
         address = address or (hosts[0].endpoint(1234) if hosts else f"127.0.0.1:{free_port()}")
-        self.processes = []
+        self._start = forkserver.Forked if forked else _spawn
+        self._commands, self._replaced = [], []
         for rank, count in enumerate(devices):
             own = {
                 **clean_environment(),
@@ -84,10 +85,22 @@ class Processes:
             }
             own["PYTHONPATH"] = os.pathsep.join(filter(None, [*FOLDERS, own.get("PYTHONPATH")]))
             own = {name: str(value) for name, value in own.items()}
-            prefix, extra = hosts[rank].prefix if hosts else [], [fds[rank]] if fds else []
-            start = forkserver.Forked if forked else _spawn
-            with self._log(rank, "out").open("w") as out, self._log(rank, "err").open("w") as err:
-                self.processes.append(start(prefix, script, own, out, err, extra))
+            self._commands.append((hosts[rank].prefix if hosts else [], script, own))
+        self.processes = [
+            self._launch(rank, [fds[rank]] if fds else [], {}) for rank in range(len(devices))
+        ]
+
+    def _launch(self, rank, fds, env, host=None):
+        prefix, script, own = self._commands[rank]
+        with self._log(rank, "out").open("a") as out, self._log(rank, "err").open("a") as err:
+            return self._start(host.prefix if host else prefix, script, own | env, out, err, fds)
+
+    def replace(self, rank, env=None, host=None, fds=()):
+        """Starts a process again, and returns the old one, which is left as it is."""
+        old = self.processes[rank]
+        self._replaced.append(old)
+        self.processes[rank] = self._launch(rank, list(fds), env or {}, host)
+        return old
 
     def _log(self, rank, kind):
         return self.folder / f"{rank}.{kind}"
@@ -133,7 +146,7 @@ class Processes:
     def __exit__(self, kind, error=None, _=None):
         if error is not None:
             error.add_note(self.logs())
-        for each in reversed(self.processes):
+        for each in [*self._replaced, *reversed(self.processes)]:
             each.kill()
             each.wait()
         self._folder.cleanup()
@@ -158,15 +171,24 @@ class Failure(AssertionError):
 
 
 class Job(Processes):
+    initialize = INITIALIZE
+
     def __init__(self, devices=(1, 1), **options):
         pairs = [socket.socketpair() for _ in devices]
-        source = INITIALIZE + "import jobs\njobs.serve()\n"
+        source = self.initialize + "import jobs\njobs.serve()\n"
         super().__init__(source, devices, fds=[theirs.fileno() for _, theirs in pairs], **options)
         self._connections = [Connection(mine.detach()) for mine, _ in pairs]
         for _, theirs in pairs:
             theirs.close()
         self.size, self.device_count = len(devices), sum(count or 1 for count in devices)
         self.broken = False
+
+    def replace(self, rank, env=None, host=None):
+        mine, theirs = socket.socketpair()
+        self._connections.append(self._connections[rank])  # Closing it would end the old process.
+        self._connections[rank] = Connection(mine.detach())
+        with theirs:
+            return super().replace(rank, env, host, [theirs.fileno()])
 
     def start(self, function, *args, ranks=None):
         for rank in range(self.size) if ranks is None else ranks:

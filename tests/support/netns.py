@@ -120,6 +120,12 @@ class Network:
         self._drops |= self._matches(host, port)
         self._load_rules()
 
+    def separate(self, first, second):
+        """Silently discards packets between two hosts. `undrop()` undoes it."""
+        pairs = (first, second), (second, first)
+        self._drops |= {f'iifname "port{a.index}" oifname "port{b.index}"' for a, b in pairs}
+        self._load_rules()
+
     def undrop(self, host=None, port=None):
         """Undoes the `drop` with the same arguments; with none, every drop."""
         self._drops -= self._matches(host, port) if host or port else set(self._drops)

@@ -4,14 +4,16 @@ import ctypes
 import functools
 from typing import Any
 
-from jax._src import xla_bridge
-from jax._src.lib import _profiler, xla_client
+from jax._src import config, distributed, xla_bridge
+from jax._src.lib import _jax, _profiler, xla_client
 
 from jax_plugins.weft import __version__
 from jax_plugins.weft.compat import table
 
 # The client option by which weft takes its driver's name.
 TAKES_NAME = "takes_drivers_name"
+# And the one that says that its job outlives its processes.
+RECOVERABLE = "recoverable"
 # How the platform version of a client of weft's begins.
 VERSION = f"weft {__version__} on "
 
@@ -20,7 +22,19 @@ def open_weft(api: Any, takes_name: bool) -> Any:
     if not xla_client.pjrt_plugin_loaded("weft"):
         xla_client.load_pjrt_plugin_with_c_api("weft", api)
         _profiler.register_plugin_profiler(api)
-    return xla_bridge.make_pjrt_c_api_client("weft", {TAKES_NAME: True} if takes_name else None)
+    state = distributed.global_state
+    options: dict[str, Any] = {TAKES_NAME: True} if takes_name else {}
+    is_stand_in = state.client and not isinstance(state.client, _jax.DistributedRuntimeClient)
+    if is_stand_in or config.config.values.get("jax_enable_recoverability"):
+        options[RECOVERABLE] = True
+    if not is_stand_in:
+        return xla_bridge.make_pjrt_c_api_client("weft", options or None)
+    options.update(node_id=state.process_id, num_nodes=state.num_processes)
+    if state.partition_index is not None:
+        options["partition_index"] = state.partition_index
+    if not xla_client.pjrt_plugin_initialized("weft"):
+        xla_client.initialize_pjrt_plugin("weft")
+    return xla_client.make_c_api_client("weft", options)
 
 
 def is_weft(client: Any) -> bool:

@@ -85,6 +85,12 @@ def stand_in(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.broadcast_to(np.zeros((), dtype), shape)
 
 
+def weakly_typed(array: jax.Array, shards: list[jax.Array]) -> jax.Array:
+    """No function of JAX's does this without compiling."""
+    constructor: Any = ArrayImpl
+    return constructor(jax.typeof(array).update(weak_type=True), array.sharding, shards, True)
+
+
 def to_host(array: jax.Array) -> np.ndarray:
     """Unlike np.asarray, this keeps no copy with the array."""
     return ArrayImpl._single_device_array_to_np_array_did_copy(array)[0]  # type: ignore[arg-type]

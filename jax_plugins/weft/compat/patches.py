@@ -9,6 +9,7 @@ _ARRAY = "jax._src.array.ArrayImpl"
 
 # By the module of this package that makes the change.
 PATCHES = {
+    "blocks": ["jax.experimental.multihost_utils._LiveDevices.__call__"],
     "cluster": ["jax._src.clusters.ClusterEnv._cluster_types"],
     "compiling": [
         "jaxlib.xla_client.Client.compile_and_load",
@@ -26,6 +27,7 @@ PATCHES = {
         "jax._src.config.default_device._parser",
         "jax._src.interpreters.pxla.MeshComputation.cost_analysis",
     ],
+    "initializing": ["jax._src.distributed._jax"],
     "lowering": [
         f"{_MLIR}.lower_jaxpr_to_module",
         f"{_MLIR}._platform_specific_lowerings",

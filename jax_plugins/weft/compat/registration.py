@@ -6,7 +6,10 @@ public names, and imports another of this package only after checking the names 
 
 import contextlib
 import functools
+import importlib.metadata
 import os
+import pkgutil
+import sys
 import warnings
 from collections.abc import Callable, Collection
 from typing import Any
@@ -22,7 +25,7 @@ Client = Any
 _PRIORITY = 100
 _PRIORITY_WITH_DRIVER = 1000
 # What it takes to decide.
-_FIRST_MODULES = ("table", "stock_cpu")
+_FIRST_MODULES = ("table", "stock_cpu", "distributed")
 
 
 class _SteppedAside(Exception):
@@ -65,6 +68,30 @@ def may_open(listed: list[str]) -> bool:
 def _is_asked_for() -> bool:
     """If so, JAX may not go on without it."""
     return "weft" in _listed() or (_has_driver() and may_open(_listed()))
+
+
+def _has_other_plugins() -> bool:
+    modules = {each.name for each in pkgutil.iter_modules(sys.modules["jax_plugins"].__path__)}
+    entries = {each.name for each in importlib.metadata.entry_points(group="jax_plugins")}
+    return bool((modules | entries) - {"weft"} or os.environ.get("PJRT_NAMES_AND_LIBRARY_PATHS"))
+
+
+def will_be_default(may_import: bool = True) -> bool:
+    """For use before any backend has opened. It opens none, but may need to import the plugins."""
+    from jax_plugins.weft.compat import backends, table
+
+    listed = _listed()
+    if not may_open(listed) or why_unusable():
+        return False
+    if listed:
+        return listed[0] == "weft" or (_takes_name() and (_has_driver() or listed[0] == "cpu"))
+    if _has_driver():
+        return True
+    if _has_other_plugins():
+        if not may_import:
+            return False
+        backends.discover_plugins()
+    return not table.may_have_backend_above(_PRIORITY)
 
 
 def has_stepped_aside() -> bool:
@@ -123,7 +150,7 @@ def _register_refusal(problem: str, priority: int) -> None:
 
 
 def _open_platform(original: Callable[[str], Client], platform: str) -> Client:
-    from jax_plugins.weft.compat import stock_cpu, table
+    from jax_plugins.weft.compat import distributed, stock_cpu, table
 
     if platform == "weft" or platform in _names_to_take(platform):
         opened = table.opened()
@@ -138,7 +165,8 @@ def _open_platform(original: Callable[[str], Client], platform: str) -> Client:
                 raise
     if platform == "cpu" and _listed()[:2] == ["cpu", "weft"] and not stock_cpu.has_peers():
         table.factories["cpu"].factory = stock_cpu.open_client
-    return original(platform)
+    with distributed.opening_another_backend():
+        return original(platform)
 
 
 def _names_to_take(platform: str) -> Collection[str]:

@@ -92,14 +92,24 @@ def _opens(name: str) -> bool:
     return client is not None and client.device_count() > 0
 
 
-def has_backend_above(priority: int) -> bool:
-    """Whether a backend of a higher priority will open, or will fail the program if it can't."""
-    above = {
+def _above(priority: int) -> dict[str, Any]:
+    return {
         name: entry
         for name, entry in factories.items()
         if entry.priority > priority and (name != "cuda" or hardware_utils.has_visible_nvidia_gpu())
     }
+
+
+def has_backend_above(priority: int) -> bool:
+    """Whether a backend of a higher priority will open, or will fail the program if it can't."""
+    above = _above(priority)
     return any(not entry.fail_quietly for entry in above.values()) or any(map(_opens, above))
+
+
+def may_have_backend_above(priority: int) -> bool:
+    """The same without trying any. JAX lists a TPU everywhere."""
+    has_tpu = hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
+    return any(name != "tpu" or has_tpu for name in _above(priority))
 
 
 def keep_open() -> None:

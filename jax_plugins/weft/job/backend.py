@@ -8,13 +8,15 @@ from jax_plugins.weft import _native, drivers, settings
 from jax_plugins.weft.compat import backends, clients, compiling, features, meshes, mlir, table
 from jax_plugins.weft.compiler import storage
 from jax_plugins.weft.compiler.pipeline import compile_program
-from jax_plugins.weft.drivers.program import Program
+from jax_plugins.weft.drivers.program import Compiled, Program
+from jax_plugins.weft.drivers.reuse import Key, ProgramCache
 from jax_plugins.weft.drivers.vendor import VendorDriver
 from jax_plugins.weft.errors import Unsupported, WeftError, log, set_log_level
 from jax_plugins.weft.job import devices, lifecycle
 
 if TYPE_CHECKING:
-    from jax_plugins.weft.job.joining import Joiner
+    from jax_plugins.weft.job import joining
+    from jax_plugins.weft.recovery import joining as recovering
 
 compiler_versions = mlir.versions
 
@@ -28,19 +30,15 @@ def lone_node(devices: int, timeout: float) -> _native.Node:
 class Backend:
     def __init__(self, options: Mapping[str, Any], store: _native.Store | None) -> None:
         self.process_index, count = int(options.get("node_id", 0)), int(options.get("num_nodes", 1))
-        self.has_peers = count > 1
+        self.is_recoverable = count > 1 and bool(options.get(backends.RECOVERABLE))
+        self.has_peers = count > 1 and not self.is_recoverable
+        """Whether it has peers that fail with it, and that it must leave together with."""
         self.started = False
         self.shut_down = False  # It has been through JAX's shutdown barrier.
         self.released = False  # JAX has let go of its client.
         self._partition = int(options["partition_index"]) if "partition_index" in options else None
         self._takes_name = bool(options.get(backends.TAKES_NAME))
-        self._joiner: Joiner | None = None
-        if self.has_peers:
-            if store is None:
-                raise WeftError(f"num_nodes is {count}, but the client has no key-value store")
-            from jax_plugins.weft.job import joining
-
-            self._joiner = joining.Joiner(store, self.process_index, count, self._partition)
+        self._joiner = self._make_joiner(store, count) if count > 1 else None
         lifecycle.adopt(self)
         try:
             self._start()
@@ -51,6 +49,20 @@ class Backend:
                     log.error("%s", str(error).removeprefix("weft: "))
                 self._joiner.report(error)
             raise
+
+    def _make_joiner(
+        self, store: _native.Store | None, count: int
+    ) -> "joining.Joiner | recovering.Joiner":
+        from jax_plugins.weft.job import applicant, joining
+
+        own = applicant.Applicant(self.process_index, self._partition)
+        if self.is_recoverable:
+            from jax_plugins.weft.recovery import joining as recovering
+
+            return recovering.Joiner(store, own, count)
+        if store is None:
+            raise WeftError(f"num_nodes is {count}, but the client has no key-value store")
+        return joining.Joiner(store, own, count)
 
     def _start(self) -> None:
         set_log_level("warning")
@@ -66,12 +78,12 @@ class Backend:
         else:
             chips = driver.chips if isinstance(driver, VendorDriver) else []
             self.node, topology = self._joiner.join(self.settings, driver, chips)
-            lifecycle.watch(self.node)
             devices.warn_of_shared_chips(topology, self.process_index)
             described = devices.describe(topology, self.process_index)
             first = sum(len(each.devices) for each in topology.processes[: self.process_index])
         driver.attach(self.node, first)
         self._device_count = len(described)
+        self._programs = ProgramCache(driver.target.library)
         if len({attributes["slice_index"] for _, attributes in described}) > 1:
             meshes.allow_several_slices()
         self._version = shown = backends.VERSION + driver.identity
@@ -81,6 +93,8 @@ class Backend:
             shown += f"\n{driver.client.platform_version}"
         features.enable(self.platform, driver.lowers_like, driver.client)
         self.client = _native.Client(self.node, driver.native, self, described, shown)
+        if self._joiner is not None:
+            self._joiner.attach(self.client)
         self.started = True
         lifecycle.sweep()
 
@@ -107,15 +121,25 @@ class Backend:
         if format_ != "mlir":
             raise Unsupported(f"programs must be StableHLO, in the format 'mlir', not {format_!r}")
         options, callbacks = compiling.take_callbacks(options)
-        with compiling.callers_settings():
-            artifact = compile_program(code, options, self._driver.target, self.settings.dump)
-        return self._load(artifact, options, callbacks)
+        key = self._programs.key_of_code(code, options)
+        if (compiled := self._programs.find(key)) is None:
+            with compiling.callers_settings():
+                artifact = compile_program(code, options, self._driver.target, self.settings.dump)
+            compiled = self._programs.prepare(key, artifact)
+        return self._load(key, compiled, options, callbacks)
 
     def load(self, serialized: bytes, options: bytes) -> Program:
         artifact = storage.unpack(serialized, self._version)
-        return self._load(artifact, *compiling.take_callbacks(options or artifact.compile_options))
+        options, callbacks = compiling.take_callbacks(options or artifact.compile_options)
+        key = self._programs.key_of_artifact(artifact, options)
+        compiled = self._programs.find(key) or self._programs.prepare(key, artifact)
+        return self._load(key, compiled, options, callbacks)
 
-    def _load(self, artifact: Any, options: bytes, callbacks: Sequence[Any]) -> Program:
-        return Program(
-            self._driver, self._device_count, artifact, options, callbacks, self._version
+    def _load(
+        self, key: Key | None, compiled: Compiled, options: bytes, callbacks: Sequence[Any]
+    ) -> Program:
+        program = Program(
+            self._driver, self._device_count, compiled, options, callbacks, self._version
         )
+        self._programs.keep(key, compiled)
+        return program

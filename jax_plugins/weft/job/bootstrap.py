@@ -6,7 +6,9 @@ Both go through JAX's key-value store.
 import collections
 import dataclasses
 import json
+import socket
 import time
+from collections.abc import Callable
 
 from jax_plugins.weft import _native
 from jax_plugins.weft.errors import WeftError, log
@@ -15,6 +17,8 @@ _WARNING_SECONDS = 30
 # The store's wait can't be interrupted, so it is taken in pieces.
 _PIECE_MS = 1000
 _GLANCE_MS = 50
+# Every version uses these keys, so that a job of mixed versions can be told so.
+_INFO_KEY, _FAILURE_KEY = "weft/invitation/{}", "weft/apology/{}"
 
 # JAX may close its backends and open them again. Keys can't be reused.
 _openings: collections.Counter[int] = collections.Counter()
@@ -41,13 +45,28 @@ class StartupFailure:
     reason: str
 
 
+def decline(put: Callable[[str, str], None], index: int) -> None:
+    """For a process that is ending. If it has never begun to join, it says that it won't."""
+    if _openings[index]:
+        return
+    host = socket.gethostname()
+    why = "it ended without using a device. Every process must use the weft backend."
+    if index == 0:
+        info = BootstrapInfo(failure=f"({host}) {why}")
+        put(_INFO_KEY.format(1), json.dumps(dataclasses.asdict(info)))
+    else:
+        put(
+            _FAILURE_KEY.format(1),
+            json.dumps(dataclasses.astuple(StartupFailure(index, host, why))),
+        )
+
+
 class BootstrapStore:
     def __init__(self, store: _native.Store, process_index: int) -> None:
         self._store = store
         _openings[process_index] += 1
-        # Every version uses these keys, so that a job of mixed versions can be told so.
-        self._info_key = f"weft/invitation/{_openings[process_index]}"
-        self._failure_key = f"weft/apology/{_openings[process_index]}"
+        self._info_key = _INFO_KEY.format(_openings[process_index])
+        self._failure_key = _FAILURE_KEY.format(_openings[process_index])
 
     def put_info(self, info: BootstrapInfo) -> None:
         self._store.put(self._info_key, json.dumps(dataclasses.asdict(info)))

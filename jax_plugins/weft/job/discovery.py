@@ -48,9 +48,14 @@ def _read(note: Path) -> JobInfo:
     return JobInfo(coordinator.decode(), pb.Topology.FromString(topology), keys, jax.decode())
 
 
+def _age(job: JobInfo) -> tuple[int, int]:
+    """In a recoverable job, some processes know more than others."""
+    return job.topology.epoch, max((loss.number for loss in job.topology.losses), default=0)
+
+
 def local_jobs() -> list[JobInfo]:
     """The jobs that have a process in this network namespace, one of each."""
-    jobs = {}
+    jobs: dict[str, JobInfo] = {}
     here = os.readlink("/proc/self/ns/net")
     for process in Path("/proc").glob("[0-9]*"):
         # It may be another user's, or gone by now, or its note may be half written.
@@ -61,5 +66,6 @@ def local_jobs() -> list[JobInfo]:
                 with contextlib.suppress(FileNotFoundError):
                     if os.readlink(descriptor) == f"/memfd:{_NAME} (deleted)":
                         job = _read(descriptor)
-                        jobs[job.topology.job] = job
+                        known = jobs.get(job.topology.job, job)
+                        jobs[job.topology.job] = max(job, known, key=_age)
     return list(jobs.values())

@@ -1,7 +1,6 @@
-"""Joining a job of several processes."""
+"""Joining a job of several processes, by way of JAX's own service."""
 
 import contextlib
-import json
 import os
 import secrets
 import socket
@@ -9,19 +8,17 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
-import jaxlib
-
-from jax_plugins.weft import __version__, _native
+from jax_plugins.weft import _native
 from jax_plugins.weft.compat import distributed, stock_cpu
 from jax_plugins.weft.drivers.driver import Driver
 from jax_plugins.weft.errors import WeftError, log
-from jax_plugins.weft.job import discovery, network
+from jax_plugins.weft.job import discovery, lifecycle, network, transports
+from jax_plugins.weft.job.applicant import Applicant
 from jax_plugins.weft.job.bootstrap import BootstrapInfo, BootstrapStore, StartupFailure
 from jax_plugins.weft.settings import Settings
 from weft_coordinator import Client, CoordinatorError, Server
 from weft_coordinator import coordinator_pb2 as pb
 from weft_coordinator.address import HostPort, parse
-from weft_coordinator.job import name_processes
 from weft_coordinator.secret import peer_keys
 
 # Starting up takes seconds on a busy host, however short the collectives' timeout is.
@@ -36,13 +33,9 @@ _POLL = 0.25
 class Joiner:
     """One process's way into a job. Call `join`, and `report` if this process can't start."""
 
-    def __init__(self, store: _native.Store, index: int, count: int, partition: int | None) -> None:
-        self._bootstrap = BootstrapStore(store, index)
-        self._count = count
-        self._self = pb.Process(
-            index=index, host=socket.gethostname(), pid=os.getpid(), partition_index=partition
-        )
-        self._self.boot_id = network.boot_id() or self._self.host
+    def __init__(self, store: _native.Store, applicant: Applicant, count: int) -> None:
+        self._applicant, self._self, self._count = applicant, applicant.process, count
+        self._bootstrap = BootstrapStore(store, self._self.index)
         self._info: BootstrapInfo | None = None
         self._server: Server | None = None
         self._note: int | None = None
@@ -51,54 +44,40 @@ class Joiner:
         self, settings: Settings, driver: Driver, chips: Sequence[str]
     ) -> tuple[_native.Node, pb.Topology]:
         wait = max(settings.timeout, _SHORTEST_WAIT)
-        address = settings.interface and network.address_of_interface(settings.interface)
-        if self._self.index == 0:
-            address = address or network.address_of_process_zero(distributed.coordinator_address())
-            endpoint = self._listen(settings, address)
-            info = self._publish(settings, address)
-        else:
-            info = self._info = self._bootstrap.wait_for_info(wait)
-            endpoint = self._listen(settings, address or network.address_towards(info.host))
-            if info.embedded:
-                _check_reachable(info.coordinator, min(wait / 2, _CONNECT_WAIT))
-        for kind, attributes in driver.descriptions:
-            self._self.devices.add(
-                kind=kind, attributes=json.dumps(attributes) if attributes else ""
-            )
-        for device, chip in zip(self._self.devices, chips, strict=False):
-            device.chip = chip
-        requirements = {
-            "weft version": f"{__version__} (protocol {_native.PROTOCOL_VERSION})",
-            "jaxlib version": jaxlib.__version__,
-            "driver": driver.identity,
-            "WEFT_PLATFORM": settings.platform,
-            "WEFT_TRANSPORT": settings.transport,
-        }
-        token = self._token(settings.token)
+        endpoint, info, token = self.find_coordinator(settings)
+        request = self._applicant.request(settings, driver, chips)
         with self._relaying_failures(token):
-            request = pb.JoinRequest(process=self._self, requirements=requirements)
             topology = self._call(token, wait, request)
-        _check_transports(topology, settings.transport, self._self.index)
+        transports.check(topology, settings.transport, self._self.index)
         keys = peer_keys(token, info.job)
-        machines: dict[str, int] = {}
-        processes = [
-            _native.Process(
-                each.host,
-                each.address,
-                each.port,
-                each.unix_name,
-                machines.setdefault(each.machine, len(machines)),
-                bool(each.rdma_port),
-                len(each.devices),
-            )
-            for each in topology.processes
-        ]
-        forced = None if settings.transport == "auto" else _native.Transport[settings.transport]
+        processes, forced = (
+            transports.native_processes(topology),
+            transports.forced(settings.transport),
+        )
         node = _native.Node(processes, self._self.index, endpoint, keys, forced, settings.timeout)
         self._wait_until_formed(node, wait)
         stock_cpu.listen_on(self._self.address)
         self._note = discovery.announce(discovery.JobInfo(info.coordinator, topology, keys))
+        lifecycle.watch(node)
         return node, topology
+
+    def attach(self, client: _native.Client) -> None:
+        """Only a recoverable job needs to know it."""
+
+    def find_coordinator(self, settings: Settings) -> tuple[_native.Endpoint, BootstrapInfo, str]:
+        """Process 0 starts it if need be. This process is then listening, and has the secret."""
+        wait, listen = max(settings.timeout, _SHORTEST_WAIT), self._applicant.listen
+        address = settings.interface and network.address_of_interface(settings.interface)
+        if self._self.index == 0:
+            address = address or network.address_of_process_zero(distributed.coordinator_address())
+            endpoint = listen(settings, address)
+            info = self._publish(settings, address)
+        else:
+            info = self._info = self._bootstrap.wait_for_info(wait)
+            endpoint = listen(settings, address or network.address_towards(info.host))
+            if info.embedded:
+                _check_reachable(info.coordinator, min(wait / 2, _CONNECT_WAIT))
+        return endpoint, info, self._token(settings.token)
 
     def report(self, error: BaseException) -> None:
         """Tells the others that this process can't start, so that they don't wait for it."""
@@ -151,24 +130,6 @@ class Joiner:
                 node.fail(failed.index, f"could not start: {failed.reason}")
             if time.monotonic() > deadline:
                 raise WeftError("process 0 stopped responding while the job was forming.")
-
-    def _listen(self, settings: Settings, address: str) -> _native.Endpoint:
-        own = self._self
-        own.address, own.machine = address, network.machine_id()
-        if settings.transport in ("auto", "shm"):
-            own.unix_name = f"weft-{secrets.token_hex(16)}"
-        endpoint = _native.Endpoint()
-        try:
-            own.port = endpoint.listen(address, *settings.ports, own.unix_name)
-        except RuntimeError as error:
-            raise WeftError(error) from None
-        if settings.transport in ("auto", "rdma"):
-            try:
-                own.rdma_port = endpoint.open_rdma(settings.rdma_device, address)
-            except RuntimeError as error:
-                own.rdma_problem = str(error)
-        log.info("process %d listens on %s", own.index, HostPort(address, own.port))
-        return endpoint
 
     def _publish(self, settings: Settings, address: str) -> BootstrapInfo:
         token = settings.token or secrets.token_hex(32)
@@ -224,33 +185,3 @@ def _is_formed(node: _native.Node) -> bool:
         return node.wait_until_formed(_POLL)
     except RuntimeError as error:
         raise WeftError(error) from None
-
-
-def _has_rdma_adapter() -> bool:
-    try:
-        _native.describe_rdma_ports("")
-    except RuntimeError:
-        return False
-    return True
-
-
-def _check_transports(topology: pb.Topology, transport: str, index: int) -> None:
-    """Every process reaches the same verdict from the same topology."""
-    first = topology.processes[0]
-    apart = [each for each in topology.processes if each.machine != first.machine]
-    if transport == "shm" and apart:
-        raise WeftError(
-            f"WEFT_TRANSPORT=shm, but process {apart[0].index} ({apart[0].host}) cannot share "
-            f"memory with process 0 ({first.host}). Use auto or tcp."
-        )
-    without = [each for each in topology.processes if each.rdma_problem]
-    if not without:
-        return
-    why = f"process {without[0].index} ({without[0].host}) has no RDMA: {without[0].rdma_problem}"
-    if transport == "rdma":
-        raise WeftError(f"WEFT_TRANSPORT=rdma, but {why}")
-    if apart and index == 0:
-        # No RDMA anywhere is the usual case, and no news.
-        expected = len(without) < len(topology.processes) or _has_rdma_adapter()
-        names = name_processes(each.index for each in without)
-        (log.warning if expected else log.info)("using TCP for %s, since %s", names, why)

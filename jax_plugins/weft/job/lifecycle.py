@@ -8,6 +8,7 @@ native library then holds it, if need be, until the others are done too.
 import atexit
 import contextlib
 import functools
+import operator
 import os
 import signal
 import sys
@@ -38,6 +39,9 @@ _INTERRUPT = signal.SIGRTMAX - 3
 _INTERRUPT_WAIT = 1.0
 
 backends: list["Backend"] = []
+# For a recoverable job. These hear what ended the program, and are given JAX's shutdown to call.
+on_failure: list[Callable[[str], object]] = []
+around_shutdown: Callable[[Callable[[], None]], None] = operator.call
 _pid = 0
 _exiting = False
 _sweeping = threading.Lock()
@@ -47,7 +51,7 @@ _interrupted = threading.Event()  # The program has been stopped by an exception
 def adopt(backend: "Backend") -> None:
     """Call before the backend joins, so that a process that can't join still exits promptly."""
     backends.append(backend)
-    _install()
+    install()
 
 
 def sweep() -> None:
@@ -102,7 +106,7 @@ def watch(node: _native.Node) -> None:
 
 
 @functools.cache
-def _install() -> None:
+def install() -> None:
     global _pid
     _pid = os.getpid()
     # Handlers run last in, first out, so this one runs before JAX's.
@@ -142,21 +146,30 @@ def _announce(error: BaseException) -> list["Backend"]:
     is_news = not _interrupted.is_set()
     _interrupted.set()
     what = "was interrupted." if interrupted else f"raised {type(error).__name__}: {error}"
-    running = [each for each in backends if each.started and (each.has_peers or interrupted)]
-    for backend in running:
+    what = what.encode(errors="replace").decode()
+    for hear in on_failure:
+        hear(what)
+    started = [each for each in backends if each.started]
+    running = [each for each in started if each.has_peers or each.is_recoverable or interrupted]
+    for backend in (each for each in running if not each.is_recoverable):
         if interrupted and is_news:
             with contextlib.suppress(KeyboardInterrupt):
                 backend.node.wait_for_ending(_CTRL_C_SPREAD)
-        backend.node.fail(backend.process_index, what.encode(errors="replace").decode())
+        backend.node.fail(backend.process_index, what)
         backend.node.close()
     return running
+
+
+def _linger(backend: "Backend") -> None:
+    if not backend.is_recoverable:
+        backend.node.linger()
 
 
 def _fail(error: BaseException) -> None:
     for backend in _announce(error):
         distributed.forget_pending_effects()
         if not backend.client.drain(_DRAIN_AFTER_FAILURE):
-            backend.node.linger()
+            _linger(backend)
             _exit_now(error)
 
 
@@ -186,7 +199,7 @@ def _finish_work(error: BaseException | None = None) -> None:
         _fail(interrupt)
         for backend in backends:
             if backend.started:
-                backend.node.linger()
+                _linger(backend)
         _exit_now(interrupt)
 
 
@@ -208,7 +221,7 @@ def _shutdown(original: Callable[[], None]) -> None:
     _drain()
     shared = [backend for backend in backends if backend.has_peers and not backend.shut_down]
     if not shared:
-        original()
+        around_shutdown(original)
     elif not _exiting and _leave_together(shared[-1]):
         original()
         for backend in shared:

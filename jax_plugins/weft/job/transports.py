@@ -1,0 +1,61 @@
+"""What the topology means for the links between processes."""
+
+from typing import Any
+
+from jax_plugins.weft import _native
+from jax_plugins.weft.errors import WeftError, log
+from weft_coordinator import coordinator_pb2 as pb
+from weft_coordinator.job import name_processes
+
+
+def forced(transport: str) -> Any:
+    return None if transport == "auto" else _native.Transport[transport]
+
+
+def native_processes(topology: pb.Topology) -> list[_native.Process]:
+    machines: dict[str, int] = {}
+    homes: dict[str, int] = {}
+    processes = []
+    for each in topology.processes:
+        process = _native.Process(
+            each.host,
+            each.address,
+            each.port,
+            each.unix_name,
+            machines.setdefault(each.machine, len(machines)),
+            bool(each.rdma_port),
+            len(each.devices),
+        )
+        process.home = homes.setdefault(each.home or each.machine, len(homes))
+        processes.append(process)
+    return processes
+
+
+def _has_rdma_adapter() -> bool:
+    try:
+        _native.describe_rdma_ports("")
+    except RuntimeError:
+        return False
+    return True
+
+
+def check(topology: pb.Topology, transport: str, index: int) -> None:
+    """Every process reaches the same verdict from the same topology."""
+    first = topology.processes[0]
+    apart = [each for each in topology.processes if each.machine != first.machine]
+    if transport == "shm" and apart:
+        raise WeftError(
+            f"WEFT_TRANSPORT=shm, but process {apart[0].index} ({apart[0].host}) cannot share "
+            f"memory with process 0 ({first.host}). Use auto or tcp."
+        )
+    without = [each for each in topology.processes if each.rdma_problem]
+    if not without:
+        return
+    why = f"process {without[0].index} ({without[0].host}) has no RDMA: {without[0].rdma_problem}"
+    if transport == "rdma":
+        raise WeftError(f"WEFT_TRANSPORT=rdma, but {why}")
+    if apart and index == 0:
+        # No RDMA anywhere is the usual case, and no news.
+        expected = len(without) < len(topology.processes) or _has_rdma_adapter()
+        names = name_processes(each.index for each in without)
+        (log.warning if expected else log.info)("using TCP for %s, since %s", names, why)

@@ -1,0 +1,48 @@
+#include "job/epochs.h"
+
+#include "base/log.h"
+
+namespace weft {
+
+Epochs::Epochs(std::unique_ptr<Listener> listener, const Keys& keys)
+    : listener_(std::move(listener)) {
+  listener_->Start(keys,
+                   [this](const Hello& hello, Fd socket) { Answer(hello, std::move(socket)); });
+}
+
+std::shared_ptr<Node> Epochs::current() const {
+  std::lock_guard lock(mutex_);
+  return current_;
+}
+
+void Epochs::Begin(std::shared_ptr<Node> node) {
+  std::unique_lock lock(mutex_);
+  std::swap(current_, node);
+  std::vector<std::pair<Hello, Fd>> early = std::exchange(early_, {});
+  lock.unlock();
+  for (auto& [hello, socket] : early) {
+    try {
+      Answer(hello, std::move(socket));
+    } catch (...) {
+      Log(LogLevel::kInfo, "dropped an incoming connection: ", CurrentError().what());
+    }
+  }
+}
+
+void Epochs::Answer(const Hello& hello, Fd socket) {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Node> node = current_;
+  const bool is_status = hello.purpose == Purpose::kStatus;
+  if (!is_status && (!node || hello.epoch > node->topology().epoch())) {
+    early_.emplace_back(hello, std::move(socket));
+    return;
+  }
+  lock.unlock();
+  if (node && (is_status || hello.epoch == node->topology().epoch())) {
+    node->Answer(hello, std::move(socket));
+  } else if (is_status) {
+    SendStatus(socket, {});
+  }
+}
+
+}  // namespace weft
