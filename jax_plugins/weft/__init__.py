@@ -5,7 +5,7 @@ Importing this package loads neither JAX nor the native library.
 
 import os
 import pkgutil
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 # Run in a checkout, Python finds these sources ahead of the installed package, which alone has the
 # library and the generated modules.
@@ -17,8 +17,28 @@ __path__ = sorted(
 from jax_plugins.weft.drivers.communicator import Communicator, Group
 from jax_plugins.weft.errors import WeftError
 
+if TYPE_CHECKING:
+    from jax_plugins.weft.healing import catch_up, prepare_catch_up
+
 __version__ = "0.1.0"
-__all__ = ["Communicator", "Group", "WeftError", "get_include", "initialize", "status"]
+__all__ = [
+    "Communicator",
+    "Group",
+    "WeftError",
+    "catch_up",
+    "get_include",
+    "initialize",
+    "prepare_catch_up",
+    "status",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("catch_up", "prepare_catch_up"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from jax_plugins.weft import healing
+
+    return getattr(healing, name)
 
 
 def get_include() -> str:
