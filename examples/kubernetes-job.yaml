@@ -28,6 +28,12 @@ spec:
   parallelism: 2
   # weft-run restarts all processes together, which the Job controller does not.
   backoffLimit: 0
+  # A pod that goes with its node is made again, and weft-run admits it in the old one's place.
+  podFailurePolicy:
+    rules:
+      - action: Ignore
+        onPodConditions:
+          - type: DisruptionTarget
   template:
     spec:
       subdomain: weft-job
@@ -44,6 +50,7 @@ spec:
             - --host-index=$(HOST_INDEX)
             - --rendezvous=tcp://weft-job-0.weft-job:29400
             - --max-restarts=2
+            # For a program that sets jax_enable_recoverability, add --max-replacements.
             - --grace=30
             # A CPU limit is a quota, and the pod still sees all of the node's cores.
             - --no-bind-cores

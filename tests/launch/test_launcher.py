@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 from click.testing import CliRunner
-from launchers import Bench, eventually
+from launchers import Bench, eventually, gone
 
 from jax_plugins.weft.launch import cli
 
@@ -18,13 +18,6 @@ from jax_plugins.weft.launch import cli
 def bench(tmp_path):
     with Bench(tmp_path) as bench:
         yield bench
-
-
-def gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 LIKE_PYTHON = """

@@ -8,7 +8,7 @@ import subprocess
 
 import netns
 import pytest
-from launchers import Bench, eventually
+from launchers import Cluster, eventually, listening
 
 DESCRIBE = """
     names = "PROCESS_COUNT", "LOCAL_INDEX", "LOCAL_COUNT"
@@ -17,28 +17,10 @@ DESCRIBE = """
 SLEEP = "print('ready'); time.sleep(600)"
 
 
-class Cluster(Bench):
-    url = None
-
-    def host(self, index, options="", *, hosts=2, **kwargs):
-        place = f"--hosts {hosts} --host-index {index} --rendezvous {self.url}"
-        return self.start(f"{place} {options} job.py", **kwargs)
-
-
 @pytest.fixture
 def cluster(tmp_path):
-    with Cluster(tmp_path) as cluster, socket.socket() as reserved:
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reserved.bind(("127.0.0.1", 0))
-        cluster.port = reserved.getsockname()[1]
-        cluster.url = f"tcp://127.0.0.1:{cluster.port}"
-        cluster.file = tmp_path / "meet"
+    with Cluster(tmp_path) as cluster:
         yield cluster
-
-
-def listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def test_ids_when_host_0_comes_last(cluster):
@@ -147,7 +129,8 @@ def test_cause_on_another_host_wins(cluster):
 )
 def test_ending_one_launcher_ends_the_others(cluster, victim, number, code, reason):
     cluster.write(SLEEP)
-    jobs = [cluster.host(index, "--grace 0.1 --max-restarts 1") for index in (0, 1)]
+    restarts = int(number == signal.SIGTERM)
+    jobs = [cluster.host(index, f"--grace 0.1 --max-restarts {restarts}") for index in (0, 1)]
     assert [job.read_lines(1) for job in jobs] == [["[0] ready"], ["[1] ready"]]
     jobs.pop(victim).send_signal(number)
     assert jobs[0].finish() == code

@@ -1,5 +1,6 @@
 """What a process of weft-run's does once its program has imported JAX."""
 
+import atexit
 import contextlib
 import os
 from typing import TYPE_CHECKING
@@ -9,8 +10,10 @@ import jax
 from jax_plugins.weft import compat, settings
 from jax_plugins.weft.compat import registration
 from jax_plugins.weft.errors import WeftError, log, set_log_level
+from jax_plugins.weft.recovery import starting
 
 if TYPE_CHECKING:
+    from jax_plugins.weft.compat.initializing import Call
     from jax_plugins.weft.compat.setups import Setup
 
 
@@ -70,6 +73,29 @@ class _Warnings:
         )
 
 
+def _use_jaxs_service(call: "Call") -> float:
+    """Returns its heartbeat timeout. That aborts a job with no cause, so weft must be first."""
+    from jax_plugins.weft.compat import initializing
+
+    with contextlib.suppress(WeftError):  # weft says so as it opens.
+        if call.count > 1 and registration.will_be_default(may_import=False):
+            atexit.unregister(_say_if_unused)
+            atexit.register(_say_if_unused, call.index, os.getpid())
+            if call.heartbeat_seconds == initializing.DEFAULT_HEARTBEAT_SECONDS:
+                return 2 * settings.read().timeout + call.heartbeat_seconds
+    return call.heartbeat_seconds
+
+
+def _say_if_unused(index: int, pid: int) -> None:
+    """Those that do use a device would wait for this process, and it for them to shut down."""
+    from jax_plugins.weft.compat import distributed
+    from jax_plugins.weft.job import bootstrap
+
+    if os.getpid() == pid:
+        with contextlib.suppress(RuntimeError):
+            bootstrap.decline(distributed.put_in_store, index)
+
+
 def adapt_jax(coordinator: str, count: int, index: int) -> None:
     if problem := compat.why_unsupported(["cluster"]):
         _warn(f"{problem} Until then, jax.distributed.initialize needs its arguments.")
@@ -77,6 +103,11 @@ def adapt_jax(coordinator: str, count: int, index: int) -> None:
     from jax_plugins.weft.compat import cluster
 
     cluster.register_cluster(coordinator, count, index)
+    if not compat.why_unsupported(["initializing", "table", "backends", "distributed"]):
+        from jax_plugins.weft.compat import initializing
+
+        starting.prepare()
+        initializing.choose_heartbeat(_use_jaxs_service)
     needed = ["setups", "backends", "stock_cpu", "table"]
     if count > 1 and index == 0 and not compat.why_unsupported(needed):
         from jax_plugins.weft.compat import setups

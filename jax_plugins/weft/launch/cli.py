@@ -72,7 +72,14 @@ def _jax_port() -> int:
     type=click.IntRange(min=0),
     default=0,
     metavar="R",
-    help="Times to rerun the whole job after a process fails.",
+    help="Times to rerun the whole job after a process fails or a host is lost.",
+)
+@click.option(
+    "--max-replacements",
+    type=click.IntRange(min=0),
+    default=0,
+    metavar="R",
+    help="Times in all to start a failed process again, alone. Needs jax_enable_recoverability.",
 )
 @click.option(
     "--timeout",
@@ -121,6 +128,8 @@ def main(
         hosts=hosts,
         host_index=host_index or 0,
         jax_port=_jax_port(),
+        has_default_timeout=click.get_current_context().get_parameter_source("timeout")
+        is click.core.ParameterSource.DEFAULT,
         token=os.environ.get("WEFT_TOKEN", "").strip(),
         **options,
     )

@@ -4,6 +4,8 @@ import dataclasses
 import signal
 from typing import Any
 
+_BRIEF_WAIT_SECONDS = 30
+
 
 class LaunchError(Exception):
     """The job can't start or go on. The text says why and what to do."""
@@ -17,7 +19,9 @@ class JobSpec:
     hosts: int
     host_index: int
     max_restarts: int
+    max_replacements: int
     timeout: float
+    has_default_timeout: bool
     grace: float
     bind_cores: bool
     jax_port: int
@@ -27,15 +31,26 @@ class JobSpec:
     @property
     def terms(self) -> dict[str, int]:
         """The options that every host must agree on."""
-        return {"--hosts": self.hosts, "-n": self.local_count, "--max-restarts": self.max_restarts}
+        return {
+            "--hosts": self.hosts,
+            "-n": self.local_count,
+            "--max-restarts": self.max_restarts,
+            "--max-replacements": self.max_replacements,
+        }
 
     @property
     def max_silence(self) -> float:
         """Seconds after which an unreachable host counts as lost."""
         return min(self.timeout, 60)
 
-    def process_id(self, local_index: int) -> int:
-        return self.host_index * self.local_count + local_index
+    def awaiting_lost_host(self, recoverable: bool | None) -> "JobSpec":
+        """With the timeout for that wait. A job that has asked for no such thing ends soon."""
+        if recoverable or self.max_replacements or not self.has_default_timeout:
+            return self
+        return dataclasses.replace(self, timeout=_BRIEF_WAIT_SECONDS)
+
+    def processes_of(self, host_index: int) -> range:
+        return range(host_index * self.local_count, (host_index + 1) * self.local_count)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +76,23 @@ class Outcome:
             return cls(128 - status, f"{who} was killed by {signal_name(-status)}", rank=rank)
         return cls(status, f"{who} failed with exit code {status}", rank=rank)
 
+    def then(self, consequence: str) -> str:
+        return f"{self.reason.removesuffix('.')}; {consequence}"
+
     def encode(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
+
+
+def lost_host(name: str, how: str) -> Outcome:
+    reason = f"lost {name}: {how}. Its weft-run was killed, or the machine or network is down."
+    return Outcome(1, reason, rank=-1)
+
+
+def not_replaced(job: JobSpec, hosts: list[int], cause: Outcome) -> LaunchError:
+    return LaunchError(
+        cause.then(f"{name_hosts(hosts)} did not come back within {job.timeout:g} s.")
+        + " Start weft-run sooner with the same --host-index, or raise --timeout."
+    )
 
 
 def signal_name(number: int) -> str:

@@ -3,15 +3,26 @@
 import asyncio
 import socket
 
+from jax_plugins.weft.launch.attempt import Attempt
 from jax_plugins.weft.launch.job import JobSpec, LaunchError, name_hosts
 from jax_plugins.weft.launch.link import Link, Message
 from jax_plugins.weft.launch.network import describe
+from jax_plugins.weft.launch.output import Console
 from jax_plugins.weft.launch.rendezvous import LeaderInfo, Rendezvous
 from weft_coordinator.address import HostPort
 
 RETRY_SECONDS = 0.2
 _STAGGER_SECONDS = 0.1
 _ANSWER_SECONDS = 3
+_REFUSED_SECONDS = 2
+
+
+class IndexTaken(LaunchError):
+    """Another launcher is in the job with this host's index."""
+
+
+class NeverCame(LaunchError):
+    """--timeout has passed with hosts missing."""
 
 
 async def find_leader(info: LeaderInfo) -> tuple[Link, Message]:
@@ -57,8 +68,10 @@ async def find_leader(info: LeaderInfo) -> tuple[Link, Message]:
     raise ConnectionError(f"tried {', '.join(map(str, endpoints))}: {', '.join(problems)}")
 
 
-async def join(job: JobSpec, rendezvous: Rendezvous) -> Link:
-    """Returns the link to the leader once every host has come."""
+async def join(
+    job: JobSpec, rendezvous: Rendezvous, next_attempt: int = 0, running: Attempt | None = None
+) -> Link:
+    """Returns the link to the leader once it has admitted this host."""
     missing, advice = [0], "Check that it was started and can be reached."
     try:
         async with asyncio.timeout(job.timeout):
@@ -69,12 +82,19 @@ async def join(job: JobSpec, rendezvous: Rendezvous) -> Link:
                     link, hello = await find_leader(info)
                     link.give_up_after(job.max_silence)
                     await link.answer(hello, job.token + info.secret)
-                    name = socket.gethostname()
-                    link.send("join", index=job.host_index, name=name, terms=job.terms)
+                    link.send(
+                        "join",
+                        index=job.host_index,
+                        name=socket.gethostname(),
+                        terms=job.terms,
+                        next_attempt=next_attempt,
+                        running=running and running.encode(),
+                    )
                     while (message := await link.receive())["kind"] == "waiting":
                         missing, advice = message["missing"], MISSING_ADVICE
                     if message["kind"] == "refused":
-                        raise LaunchError(message["reason"])
+                        refusal = IndexTaken if message.get("taken") else LaunchError
+                        raise refusal(message["reason"])
                     joined, link = link, None
                     return joined
                 except OSError as error:
@@ -88,6 +108,22 @@ async def join(job: JobSpec, rendezvous: Rendezvous) -> Link:
         raise never_came(job, rendezvous, missing, advice) from None
 
 
+async def rejoin(job: JobSpec, rendezvous: Rendezvous, running: Attempt, console: Console) -> Link:
+    """Joins for as long as it takes. A host 0 that was started wrongly must not end the job."""
+    said = ""
+    while True:
+        try:
+            return await join(job, rendezvous, running.number + 1, running)
+        except IndexTaken:
+            raise
+        except NeverCame:
+            pass
+        except LaunchError as error:
+            if said != str(error):
+                console.say(said := str(error))
+            await asyncio.sleep(_REFUSED_SECONDS)
+
+
 MISSING_ADVICE = "See their logs, or raise --timeout if they are slow to start."
 
 
@@ -95,4 +131,4 @@ def never_came(
     job: JobSpec, rendezvous: Rendezvous, missing: list[int], advice: str
 ) -> LaunchError:
     who = name_hosts(missing)
-    return LaunchError(f"{who} did not come to {rendezvous} within {job.timeout:g} s. {advice}")
+    return NeverCame(f"{who} did not come to {rendezvous} within {job.timeout:g} s. {advice}")

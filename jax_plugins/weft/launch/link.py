@@ -6,22 +6,25 @@ It opens with a handshake in which each side proves that it has the job's key wi
     host:    proof {mac, nonce}
     leader:  proof {mac}, or refused {reason}
 
-`server` and `leader` describe the messages that follow.
+After that, `receive` answers a `ping` with a `pong`. `server`, `leader` and `monitor` describe the
+other messages.
 """
 
 import asyncio
+import contextlib
 import hmac
 import json
 import math
 import secrets
 import socket
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from jax_plugins.weft.launch.job import LaunchError
 from jax_plugins.weft.launch.network import is_loopback, plain
 from weft_coordinator.address import HostPort
 
-PROTOCOL = "weft-run 1"
+PROTOCOL = "weft-run 2"
 
 Message = dict[str, Any]
 
@@ -30,6 +33,10 @@ class Link:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
+        self.job_id = ""
+        """On a host's side, what the leader called itself."""
+        self._is_trusted = False
+        self._stirred = asyncio.Event()
         ends = (writer.get_extra_info(end) or ("",) for end in ("sockname", "peername"))
         self.local_address, self.peer_address = (plain(end[0]) for end in ends)
 
@@ -52,6 +59,48 @@ class Link:
 
     async def receive(self) -> Message:
         """Raises OSError if the connection ends or carries anything but a message."""
+        while True:
+            try:
+                message = await self._read()
+            finally:
+                self._stirred.set()
+            if not self._is_trusted or message["kind"] not in ("ping", "pong"):
+                return message
+            if message["kind"] == "ping":
+                self.send("pong")
+
+    @contextlib.contextmanager
+    def reading_ahead(self) -> Iterator[Callable[[], Awaitable[Message]]]:
+        """Gives a `receive` for a caller that may be busy, while pings are still answered."""
+        inbox: asyncio.Queue[Message | OSError] = asyncio.Queue()
+
+        async def read() -> None:
+            try:
+                while True:
+                    inbox.put_nowait(await self.receive())
+            except OSError as error:
+                inbox.put_nowait(error)
+
+        async def receive() -> Message:
+            if isinstance(message := await inbox.get(), OSError):
+                raise message
+            return message
+
+        reading = asyncio.create_task(read())
+        try:
+            yield receive
+        finally:
+            reading.cancel()
+
+    async def ping(self, seconds: float) -> bool:
+        """Whether the task that is receiving hears anything in time, if only the link's end."""
+        self._stirred.clear()
+        self.send("ping")
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._stirred.wait(), seconds)
+        return self._stirred.is_set()
+
+    async def _read(self) -> Message:
         try:
             line = await self._reader.readline()
             if not line:
@@ -85,6 +134,7 @@ class Link:
             self.send("refused")
             return False
         self.send("proof", mac=_mac(key, "leader", nonces))
+        self._is_trusted = True
         return True
 
     async def answer(self, hello: Message, key: str) -> None:
@@ -101,6 +151,7 @@ class Link:
                 f"host 0 ({self.peer_address}) and this host have different values of WEFT_TOKEN."
                 " Set the same one on every host, and check that --rendezvous is this job's."
             )
+        self.job_id, self._is_trusted = str(hello.get("job")), True
 
 
 def _mac(key: str, role: str, nonces: list[Any]) -> str:

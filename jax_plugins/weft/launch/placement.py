@@ -2,12 +2,34 @@
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
+from jax_plugins.weft.launch.attempt import Attempt
 from jax_plugins.weft.launch.job import JobSpec
 from weft_coordinator.address import HostPort
 
 
-def core_shares(count: int) -> list[list[int]]:
+class Place(NamedTuple):
+    """What a process shares with its replacements."""
+
+    cores: list[int]
+    """Empty for all of them."""
+    env: dict[str, str]
+
+
+def places(job: JobSpec, attempt: Attempt, coordinator: HostPort, census: int) -> dict[int, Place]:
+    """For each of this host's process ids."""
+    shares = _core_shares(job.local_count)
+    return {
+        process: Place(
+            shares[index] if job.bind_cores else [],
+            _environment(job, index, attempt, coordinator, census),
+        )
+        for index, process in enumerate(job.processes_of(job.host_index))
+    }
+
+
+def _core_shares(count: int) -> list[list[int]]:
     """Splits this process's cores evenly, or gives everyone all of them if there are too few."""
     cores = sorted(os.sched_getaffinity(0), key=_position)
     if len(cores) < count:
@@ -26,16 +48,17 @@ def _position(cpu: int) -> tuple[int, int, int, int]:
         return 0, 0, 0, cpu
 
 
-def environment(
-    job: JobSpec, local_index: int, attempt: int, coordinator: HostPort, census: int
+def _environment(
+    job: JobSpec, local_index: int, attempt: Attempt, coordinator: HostPort, census: int
 ) -> dict[str, str]:
     env = os.environ | {
         "WEFT_RUN_COORDINATOR": str(coordinator),
-        "WEFT_RUN_PROCESS_ID": str(job.process_id(local_index)),
+        "WEFT_RUN_PROCESS_ID": str(job.processes_of(job.host_index)[local_index]),
         "WEFT_RUN_PROCESS_COUNT": str(job.hosts * job.local_count),
         "WEFT_RUN_LOCAL_INDEX": str(local_index),
         "WEFT_RUN_LOCAL_COUNT": str(job.local_count),
-        "WEFT_RUN_ATTEMPT": str(attempt),
+        "WEFT_RUN_ATTEMPT": str(attempt.number),
+        "WEFT_RUN_JOB": attempt.name,
         "WEFT_RUN_CENSUS": f"/proc/{os.getpid()}/fd/{census}",
         "PYTHONUNBUFFERED": "1",
     }

@@ -1,88 +1,103 @@
-"""Where host 0 waits for the other hosts.
+"""Where host 0 admits the other hosts.
 
-After the handshake a host sends `join {index, name, terms}`. It gets `waiting {missing}` whenever
-the roll changes, and then `admitted` or `refused {reason}`. A host that leaves before the job
-starts frees its index. The server keeps listening while the job runs, to tell latecomers why not.
+After the handshake a host sends `join {index, name, terms, next_attempt, running}`. It gets
+`waiting {missing}` whenever the roll changes, and then `admitted` or `refused {reason, taken}`. The
+job starts when every host has come, or as soon as one comes that is already running it. After that
+a launcher is admitted at once, if its index is free or is held by one that doesn't answer.
 """
 
 import asyncio
-import dataclasses
 import secrets
+from collections.abc import Coroutine
 from contextlib import suppress
 
 from jax_plugins.weft.launch import joining
-from jax_plugins.weft.launch.job import JobSpec, LaunchError
+from jax_plugins.weft.launch.attempt import Attempt
+from jax_plugins.weft.launch.job import JobSpec, LaunchError, Outcome, lost_host
 from jax_plugins.weft.launch.link import Link, Message
+from jax_plugins.weft.launch.members import Member, Members
 from jax_plugins.weft.launch.network import describe
 from jax_plugins.weft.launch.output import Console
 from jax_plugins.weft.launch.rendezvous import Rendezvous
 
 _HANDSHAKE_SECONDS = 10
 _MAX_HANDSHAKES = 256
-
-
-@dataclasses.dataclass(frozen=True)
-class Member:
-    name: str
-    link: Link
+_PING_SECONDS = 3
+_REPUBLISH_SECONDS = 2
 
 
 class RendezvousServer:
-    def __init__(self, job: JobSpec, console: Console, own: Member) -> None:
-        self.members: dict[int, Member] = {}
-        self.inbox: asyncio.Queue[tuple[int, Message]] = asyncio.Queue()
-        """What members send once the job has started, and `lost {reason}` for a broken link."""
-        self._job = job
-        self._console = console
-        self._job_id = secrets.token_hex(16)
-        self._full = asyncio.Event()
-        self._listener: asyncio.Server | None = None
-        self._handshakes: list[Link] = []
-        self._tasks = {asyncio.create_task(self._attend(0, own))}
+    """Fills `members` when the job starts, and posts to it all that happens afterwards."""
 
-    async def gather(self, rendezvous: Rendezvous | None) -> None:
-        """Returns once every host has joined."""
-        if rendezvous is None:
-            await self._full.wait()
+    def __init__(
+        self,
+        job: JobSpec,
+        rendezvous: Rendezvous | None,
+        console: Console,
+        own: Member,
+        members: Members,
+    ) -> None:
+        self._job = job
+        self._rendezvous = rendezvous
+        self._console = console
+        self._members = members
+        self._holders: dict[int, Member] = {}
+        self._job_id = secrets.token_hex(16)
+        self._started = asyncio.Event()
+        self._listener: asyncio.Server | None = None
+        self._port = 0
+        self._republishing: asyncio.Task[None] | None = None
+        self._handshakes: list[Link] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._spawn(self._attend(0, own))
+
+    async def gather(self) -> None:
+        """Returns once the job can start."""
+        if (rendezvous := self._rendezvous) is None:
+            await self._started.wait()
             return
-        port = await self._listen(rendezvous)
-        advertising = asyncio.create_task(self._advertise(rendezvous, port))
-        full = asyncio.create_task(self._full.wait())
+        self._port = await self._listen(rendezvous)
+        advertising = asyncio.create_task(self._advertise(rendezvous))
+        started = asyncio.create_task(self._started.wait())
         try:
             first = asyncio.FIRST_COMPLETED
-            await asyncio.wait([advertising, full], timeout=self._job.timeout, return_when=first)
+            await asyncio.wait([advertising, started], timeout=self._job.timeout, return_when=first)
             if advertising.done():
                 advertising.result()
-            if not self._full.is_set():
+            if not self._started.is_set():
                 raise joining.never_came(
                     self._job, rendezvous, self._missing(), joining.MISSING_ADVICE
                 )
         except LaunchError as error:
-            self.broadcast("refused", reason=str(error))
+            self._tell_others("refused", reason=str(error))
             raise
         finally:
             advertising.cancel()
-            full.cancel()
-            rendezvous.withdraw(self._job_id)
-
-    def broadcast(self, kind: str, **fields: object) -> None:
-        """Sends to every member. Host 0 needs no news of its own server."""
-        for index, member in self.members.items():
-            if index or kind not in ("waiting", "admitted", "refused"):
-                member.link.send(kind, **fields)
+            started.cancel()
 
     def close(self) -> None:
+        if self._rendezvous:
+            self._rendezvous.withdraw(self._job_id)
         if self._listener:
             self._listener.close()
         for task in self._tasks:
             task.cancel()
 
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _tell_others(self, kind: str, **fields: object) -> None:
+        for index, member in self._holders.items():
+            if index:
+                member.link.send(kind, **fields)
+
     async def _listen(self, rendezvous: Rendezvous) -> int:
         def on_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             link = Link(reader, writer)
-            task = asyncio.create_task(self._greet(link, self._job.token + rendezvous.secret))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            task = self._spawn(self._greet(link, self._job.token + rendezvous.secret))
             task.add_done_callback(lambda _: link.close())
 
         try:
@@ -95,7 +110,7 @@ class RendezvousServer:
             ) from None
         return int(sock.getsockname()[1])
 
-    async def _advertise(self, rendezvous: Rendezvous, port: int) -> None:
+    async def _advertise(self, rendezvous: Rendezvous) -> None:
         """Keeps the rendezvous leading here, and raises if it leads to another live leader."""
         while True:
             try:
@@ -109,8 +124,18 @@ class RendezvousServer:
                             " host its own --host-index, and each job its own --rendezvous."
                         )
             except OSError:
-                rendezvous.publish(self._job_id, port)
+                rendezvous.publish(self._job_id, self._port)
             await asyncio.sleep(1)
+
+    async def _republish(self, rendezvous: Rendezvous) -> None:
+        """A host that was cut off takes this one for dead, and withdraws it on its way out."""
+        while self._missing():
+            with suppress(LaunchError):
+                try:
+                    rendezvous.read()
+                except OSError:
+                    rendezvous.publish(self._job_id, self._port)
+            await asyncio.sleep(_REPUBLISH_SECONDS)
 
     async def _greet(self, link: Link, key: str) -> None:
         # Silent connections can neither use up our files nor keep a real host out.
@@ -124,47 +149,86 @@ class RendezvousServer:
                 if await link.challenge(self._job_id, key):
                     request = await link.receive()
         self._handshakes.remove(link)
-        if request is None:
-            return
+        if request is not None:
+            await self._consider(link, request)
+
+    async def _consider(self, link: Link, request: Message) -> None:
         name = f"host {request.get('index')} ({request.get('name')}, {link.peer_address})"
-        if objection := self._objection(request):
-            link.send("refused", reason=f"{name} was refused: {objection}")
+        try:
+            index, terms = request["index"], dict(request["terms"])
+            running = Attempt(**request["running"]) if request["running"] else None
+            member = Member(name, link, int(request["next_attempt"]), running)
+            objection = self._objection(index, terms)
+        except (LookupError, TypeError, ValueError):
+            objection = "its request is malformed."
+        holder = None if objection else await self._live_holder(index, name)
+        if holder:
+            objection = f"{holder.name} has that index. Give each its own --host-index."
+        if objection:
+            link.send("refused", reason=f"{name} was refused: {objection}", taken=bool(holder))
             self._console.say(f"{name} was refused: {objection}")
         else:
-            await self._attend(request["index"], Member(name, link))
+            await self._attend(index, member)
 
-    def _objection(self, request: Message) -> str | None:
-        index, terms = request.get("index"), request.get("terms")
-        if not isinstance(index, int) or not isinstance(terms, dict):
-            return "its request is malformed."
+    def _objection(self, index: object, terms: dict[str, int]) -> str | None:
         for option, value in self._job.terms.items():
             if terms.get(option) != value:
                 return (
                     f"it has {option} {terms.get(option)} and host 0 has {option} {value}."
                     " Give every host the same value."
                 )
-        if index in self.members:
-            return f"{self.members[index].name} has that index. Give each its own --host-index."
-        return None if index in self._missing() else "its --host-index is out of range."
+        if not isinstance(index, int) or not 0 <= index < self._job.hosts:
+            return "its --host-index is out of range."
+        return None
+
+    async def _live_holder(self, index: int, claimant: str) -> Member | None:
+        """Frees the index if its holder is frozen, or is gone and its link doesn't show it yet."""
+        while holder := self._holders.get(index):
+            answered = index == 0 or await holder.link.ping(_PING_SECONDS)
+            if self._holders.get(index) is not holder:
+                continue
+            if answered:
+                return holder
+            reason = f"this host did not answer for {_PING_SECONDS} s, so {claimant} took its place"
+            if self._started.is_set():
+                holder.link.send("end", outcome=Outcome(1, reason).encode())
+            else:
+                holder.link.send("refused", reason=reason, taken=True)
+            self._drop(index, holder, lost_host(holder.name, "it does not answer"))
+        return None
 
     async def _attend(self, index: int, member: Member) -> None:
-        self.members[index] = member
-        if self._missing():
-            self.broadcast("waiting", missing=self._missing())
+        self._holders[index] = member
+        if self._started.is_set():
+            member.link.send("admitted")
+            self._members.post_arrival(index, member)
+        elif self._missing() and not member.running:
+            self._tell_others("waiting", missing=self._missing())
         else:
-            self.broadcast("admitted")
-            self._full.set()
+            self._tell_others("admitted")
+            self._members.present.update(self._holders)
+            self._started.set()
         try:
-            while True:
-                self.inbox.put_nowait((index, await member.link.receive()))
+            while (message := await member.link.receive())["kind"] != "gone":
+                if self._holders.get(index) is member:
+                    self._members.post(index, message)
+            self._drop(index, member, Outcome(**message["outcome"]))
         except OSError as error:
-            if self._full.is_set():
-                self.inbox.put_nowait((index, {"kind": "lost", "reason": describe(error)}))
-            else:
-                del self.members[index]
-                self.broadcast("waiting", missing=self._missing())
+            self._drop(index, member, lost_host(member.name, describe(error)))
         finally:
             member.link.close()
 
+    def _drop(self, index: int, member: Member, outcome: Outcome) -> None:
+        if self._holders.get(index) is not member:
+            return
+        del self._holders[index]
+        member.link.close()
+        if not self._started.is_set():
+            self._tell_others("waiting", missing=self._missing())
+            return
+        self._members.post(index, {"kind": "gone", "outcome": outcome.encode()})
+        if self._rendezvous and (not self._republishing or self._republishing.done()):
+            self._republishing = self._spawn(self._republish(self._rendezvous))
+
     def _missing(self) -> list[int]:
-        return [index for index in range(self._job.hosts) if index not in self.members]
+        return [index for index in range(self._job.hosts) if index not in self._holders]

@@ -139,6 +139,7 @@ def main() -> None:
     describe_cluster_to_jax()
     pid = os.getpid()
     os.set_inheritable(int(report), False)
+    os.environ["WEFT_RUN_REPORTS"] = f"{pid}:{report}:{os.fstat(int(report)).st_ino}"
     try:
         run_as_main(program)
     except BaseException as error:
@@ -146,7 +147,7 @@ def main() -> None:
         # have looked for earlier failures: leaving would cause more.
         if (status := exit_status(error)) and os.getpid() == pid:
             with suppress(OSError):
-                os.write(int(report), str(status).encode())
+                os.write(int(report), b'{"kind": "failing", "status": %d}' % status)
                 readable(int(report), MAX_HOLD_SECONDS)
         hide_shim_from_traceback()
         raise

@@ -1,59 +1,82 @@
 """One process of the job, with the process group that it leads."""
 
 import asyncio
+import json
+import math
 import os
 import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from jax_plugins.weft.launch.job import JobSpec, Outcome
+from jax_plugins.weft.launch.link import Message
 from jax_plugins.weft.launch.output import Console
+from jax_plugins.weft.launch.placement import Place
 
 _SHIM = str(Path(__file__).with_name("shim.py"))
 _PF_EXITING = 0x4
 _REQUESTS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
 """Signals that a program may answer with a checkpoint, for which it needs its helpers alive."""
+_MAX_REPORT = 60_000
+"""Bytes, few enough for a link to carry."""
+_NAMESAKE_SECONDS = 3
 
 
 class Worker:
     def __init__(
         self,
         job: JobSpec,
-        process_id: int,
-        env: dict[str, str],
-        cores: list[int],
+        process: int,
+        place: Place,
+        replacement: int,
         console: Console,
         on_report: Callable[[], None],
     ) -> None:
-        self.name = f"process {process_id}"
+        self.process, self.replacement = process, replacement
+        self.name = f"process {process}"
         if job.hosts > 1:
             self.name += f" (host {job.host_index}, {socket.gethostname()})"
-        self.failure: Outcome | None = None
+        self.outcome: Outcome | None = None
+        """Set once: when it reports a failure, exits or is given up."""
+        self.is_final = False
+        """It found the job already over."""
+        self.is_suspect = self.is_out = False
+        """The coordinator has put it out; and it didn't exit, so it was given up."""
+        self.may_have_namesake = False
+        """A container that starts again has the same host name, and hands out the same pids."""
+        self._formed_at = math.inf
         self._group_ended = False
         lifeline, self._lifeline = os.pipe()
-        self._reports, report = socket.socketpair()
+        self._reports, report = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._reports.setblocking(False)
-        self.pumps = stdout, stderr = console.attach(process_id)
+        report.setblocking(False)
+        self.pumps = stdout, stderr = console.attach(process)
         inherited = lifeline, report.detach()
-        shim = [_SHIM, *map(str, inherited), ",".join(map(str, cores))]
+        shim = [_SHIM, *map(str, inherited), ",".join(map(str, place.cores))]
         try:
             # In a session of its own, so that a terminal's Ctrl-C arrives once, through us.
             self._process = subprocess.Popen(
                 [sys.executable, *shim, *job.program],
-                env=env,
-                stdin=None if process_id == 0 else subprocess.DEVNULL,
+                env=place.env | {"WEFT_RUN_REPLACEMENT": str(replacement)},
+                stdin=None if process == 0 else subprocess.DEVNULL,
                 stdout=stdout.inlet,
                 stderr=stderr.inlet,
                 pass_fds=inherited,
                 start_new_session=True,
             )
+        except OSError:
+            self._reports.close()
+            os.close(self._lifeline)
+            raise
         finally:
             for fd in (*inherited, stdout.inlet, stderr.inlet):
                 os.close(fd)
+        self.pid = self._process.pid
         asyncio.get_running_loop().add_reader(self._reports, on_report)
 
     @property
@@ -63,25 +86,35 @@ class Worker:
     @property
     def dying(self) -> bool:
         """Whether the kernel is tearing it down: its sockets close before it can be reaped."""
-        try:
-            fields = Path(f"/proc/{self._process.pid}/stat").read_bytes().rpartition(b")")[2]
-            return self.running and bool(int(fields.split()[6]) & _PF_EXITING)
-        except (OSError, IndexError):
-            return False
+        return self.running and bool(self._stat()[1] & _PF_EXITING)
 
-    def poll(self) -> None:
-        """Updates `running` and `failure`."""
+    @property
+    def stopped(self) -> bool:
+        return self._stat()[0] in (b"T", b"t")
+
+    def is_named(self, pid: int, host: str) -> bool:
+        """Whether a report of a lost process means this one, and not one that went before it."""
+        settled = time.monotonic() > self._formed_at + _NAMESAKE_SECONDS
+        certain = not self.may_have_namesake or settled or self.stopped
+        return (pid, host) == (self.pid, socket.gethostname()) and certain
+
+    def poll(self) -> list[Message]:
+        """Updates `running` and `outcome`, and returns its new reports about the job."""
         was_running = self.running
         status = self._process.poll()
-        with suppress(OSError):
-            report = self._reports.recv(16)
-            asyncio.get_running_loop().remove_reader(self._reports)
-            if report and not self.failure:
-                self.failure = Outcome.of_exit(self.name, int(report), reported=True)
-        if status and not self.failure:
-            self.failure = Outcome.of_exit(self.name, status, reported=False)
+        reports = self._read_reports()
+        if status is not None and not self.outcome:
+            self.outcome = (
+                Outcome.of_exit(self.name, status, reported=False) if status else Outcome()
+            )
         if was_running and not self.running:
             asyncio.get_running_loop().call_later(1, self._end_group)
+        return reports
+
+    def give_up(self) -> None:
+        if not self.outcome:
+            self.is_out = True
+            self.outcome = Outcome(1, f"{self.name} is frozen or cut off from the job")
 
     def release(self) -> None:
         """Lets the process go on exiting after it reports a failure, now or later."""
@@ -92,10 +125,10 @@ class Worker:
         """Signals the process and, as a terminal would, the helpers that it started."""
         if number in _REQUESTS:
             if self.running:
-                os.kill(self._process.pid, number)
+                os.kill(self.pid, number)
         elif not self._group_ended:
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, number)
+                os.killpg(self.pid, number)
 
     def close(self) -> None:
         self._end_group()
@@ -104,6 +137,41 @@ class Worker:
         os.close(self._lifeline)
         for pump in self.pumps:
             pump.finish()
+
+    def _stat(self) -> tuple[bytes, int]:
+        """The kernel's state letter and flags."""
+        try:
+            fields = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()
+            return fields[0], int(fields[6])
+        except (OSError, IndexError):
+            return b"", 0
+
+    def _read_reports(self) -> list[Message]:
+        reports: list[Message] = []
+        with suppress(OSError):
+            while packet := self._reports.recv(_MAX_REPORT):
+                with suppress(ValueError):
+                    reports += self._take(json.loads(packet))
+            asyncio.get_running_loop().remove_reader(self._reports)
+        return reports
+
+    def _take(self, report: object) -> list[Message]:
+        """Notes what concerns only this process, and returns the rest if it is well formed."""
+        match report:
+            case {"kind": "failing", "status": int(status)} if not self.outcome:
+                self.outcome = Outcome.of_exit(self.name, status, reported=True)
+            case {"kind": "final"}:
+                self.is_final = True
+            case {"kind": "formed"}:
+                self._formed_at = min(self._formed_at, time.monotonic())
+                return [{"kind": "formed"}]
+            case {"kind": "joining", "recoverable": recoverable}:
+                return [{"kind": "joining", "recoverable": bool(recoverable)}]
+            case {"kind": "lost", "index": int(index), "pid": int(pid), "host": str(host)}:
+                return [{"kind": "lost", "index": index, "pid": pid, "host": host}]
+            case {"kind": "outlived", "processes": list(ids)}:
+                return [{"kind": "outlived", "processes": [i for i in ids if isinstance(i, int)]}]
+        return []
 
     def _end_group(self) -> None:
         """Ends what the process left behind. After this its id may belong to someone else."""
