@@ -12,6 +12,7 @@ _SAME_PROGRAMS = "Every process must run the same programs in the same order."
 _SLOW = "has not reached this collective", "`py-spy dump --pid {pid}` on {host} shows where it is."
 _MEANINGS = {
     "gone": ("has exited", "See its log."),
+    "lost": ("is out of the job", "A new process with its id joins at the next block."),
     "silent": (
         "does not answer: it is frozen or cut off",
         "On {host}, check `ps -o stat -p {pid}`, and that port {port} can be reached from here.",
@@ -21,6 +22,7 @@ _MEANINGS = {
     "running": _SLOW,
     "waiting": _SLOW,  # On another of its devices.
 }
+_BLAMED_AS = {**_native.ProcessState.__members__, "lost": _native.ProcessState.gone}
 
 
 def owners(report: Mapping[str, Any]) -> dict[int, int]:
@@ -33,7 +35,7 @@ def diagnose(report: dict[str, Any], ranks: Iterable[Mapping[str, Any]]) -> None
     processes, owner = report["processes"], owners(report)
     chains = _native.assign_blame(
         [(r["device"], r["current"], r["waiting_for"]) for r in ranks if r["current"]],
-        [_native.ProcessState[each["state"]] for each in processes for _ in each["devices"]],
+        [_BLAMED_AS[each["state"]] for each in processes for _ in each["devices"]],
     )
     cause_of = {device: owner[culprit] for device, culprit in chains.culprits.items()}
     for wait in report["waits"]:
@@ -44,11 +46,16 @@ def diagnose(report: dict[str, Any], ranks: Iterable[Mapping[str, Any]]) -> None
 
 def _findings(report: Mapping[str, Any], under_way: set[int]) -> list[dict[str, str]]:
     processes, waits, causes = report["processes"], report["waits"], set(report["causes"])
-    if all(each["state"] == "gone" for each in processes):
+    if all(each["state"] in ("gone", "lost") for each in processes):
         return [finding("note", "The job has ended.")]
     failures = dict.fromkeys(each["problem"] for each in processes if each["state"] == "failed")
-    found = [finding("error", f"The job has failed: {text}") for text in list(failures)[:1]]
-    for state in ("gone", "silent"):
+    what = (
+        "Its launches fail until its next block" if report["recoverable"] else "The job has failed"
+    )
+    found = [finding("error", f"{what}: {text}") for text in list(failures)[:1]]
+    if names := name_processes((each["index"] for each in report["joining"]), _MOST_NAMED):
+        found.append(finding("note", f"A replacement is starting for {names}."))
+    for state in ("lost", "gone", "silent"):
         unexplained = [p for p in processes if p["state"] == state and p["index"] not in causes]
         if unexplained:
             found.append(_about(unexplained, "warning", ""))

@@ -1,6 +1,7 @@
 """Prints a job's report. A long table keeps the rows that matter most."""
 
 import collections
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -31,6 +32,7 @@ def render(report: Report, console: Console, everything: bool = False) -> None:
     shown = _notable(report, most)
     for table in (
         _processes(report, shown),
+        _losses(report, most),
         _links(report, most),
         _collectives(report, shown, most),
         _waits(report, most),
@@ -61,6 +63,7 @@ def _processes(report: Report, shown: list[dict[str, Any]]) -> Table:
         first, last = process["devices"][0], process["devices"][-1]
         return [
             process["index"],
+            *[process["incarnation"]] * report["recoverable"],
             process["host"],
             process["address"],
             process["pid"],
@@ -70,9 +73,33 @@ def _processes(report: Report, shown: list[dict[str, Any]]) -> Table:
 
     counts = collections.Counter(each["state"] for each in report["processes"])
     title = "Processes: " + ", ".join(f"{count} {state}" for state, count in counts.most_common())
-    headers = ["process", "host", "address", "pid", "devices", "state"]
+    headers = [
+        "process",
+        *["incarnation"] * report["recoverable"],
+        "host",
+        "address",
+        "pid",
+        "devices",
+        "state",
+    ]
     table = display.table(title, headers, map(row, shown))
     return _with_rest(table, len(report["processes"]) - len(shown))
+
+
+def _losses(report: Report, most: int | None) -> Table:
+    shown = report["losses"][-(most or 0) :]
+    rows = (
+        [
+            each["index"],
+            each["incarnation"],
+            each["host"],
+            duration(max(time.time() - each["time"], 0)),
+            each["cause"],
+        ]
+        for each in shown
+    )
+    table = display.table("Losses", ["process", "incarnation", "host", "age", "cause"], rows)
+    return _with_rest(table, len(report["losses"]) - len(shown))
 
 
 def _links(report: Report, most: int | None) -> Table:

@@ -35,6 +35,8 @@ def _sockets_allowed() -> int:
 
 
 def _ask(process: pb.Process, job: JobInfo, timeout: float) -> dict[str, Any]:
+    if process.index in job.topology.absent:
+        return {"lost": True, "failure": None}
     try:
         return _native.query_status(process.address, process.port, job.keys, float(timeout))
     except _native.LinkError as error:
@@ -42,6 +44,8 @@ def _ask(process: pb.Process, job: JobInfo, timeout: float) -> dict[str, Any]:
 
 
 def _state(status: dict[str, Any]) -> str:
+    if "lost" in status:
+        return "lost"
     if "unanswered" in status:
         return "gone" if status["kind"] in _GONE else "silent"
     if status["failure"]:
@@ -62,6 +66,7 @@ def merge(job: JobInfo, statuses: list[dict[str, Any]]) -> Report:
                 "address": process.address,
                 "port": process.port,
                 "pid": process.pid,
+                "incarnation": process.incarnation or 1,
                 "devices": list(range(first, first + len(process.devices))),
                 "device_kinds": sorted({device.kind for device in process.devices}),
                 "state": _state(status),
@@ -78,13 +83,28 @@ def merge(job: JobInfo, statuses: list[dict[str, Any]]) -> Report:
         "job": job.topology.job,
         "coordinator": job.coordinator,
         "requirements": dict(sorted(job.topology.requirements.items())),
+        "recoverable": bool(job.topology.epoch),
         "processes": processes,
+        "losses": [
+            {
+                **_who(each.process),
+                "time": each.time,
+                "cause": each.cause,
+                "finished": each.finished,
+            }
+            for each in job.topology.losses
+        ],
+        "joining": [_who(each) for each in job.topology.joining],
         "links": _links([rank for _, rank in ranks]),
         "collectives": [each for index, rank in ranks for each in _collectives(index, rank)],
         "waits": [_wait(index, rank) for index, rank in ranks if rank["waiting_for"]],
     }
     diagnosis.diagnose(report, [rank for _, rank in ranks])
     return report
+
+
+def _who(process: pb.Process) -> dict[str, Any]:
+    return {name: getattr(process, name) for name in ("index", "incarnation", "host", "pid")}
 
 
 def _links(ranks: list[dict[str, Any]]) -> list[dict[str, Any]]:
