@@ -1,9 +1,11 @@
 """compose.yaml on a real engine. `.ci/with-engine make test-compose` starts one for the purpose."""
 
+import itertools
 import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -11,6 +13,7 @@ import time
 import base_image
 import pytest
 import yaml
+from recoverable_jobs import until
 from wheels import PIP, ROOT, UV, check_hello, run
 
 pytestmark = [pytest.mark.compose, pytest.mark.timeout(1500)]
@@ -18,7 +21,8 @@ pytestmark = [pytest.mark.compose, pytest.mark.timeout(1500)]
 PROJECT = f"weft-test-{os.getpid()}"
 WHEELHOUSE = ROOT / "build" / "wheelhouse"
 HOSTS, TOYS = ("host0", "host1"), ("toy0", "toy1")
-PROFILES = "--profile", "coordinator", "--profile", "toy"
+PROFILES = "--profile", "coordinator", "--profile", "toy", "--profile", "recovery"
+SURVIVORS = "recovery0", "recovery1", "recovery2"
 
 
 def succeeds(*command):
@@ -103,7 +107,7 @@ def built(program, build_arguments, tmp_path_factory):
     job.write_bytes((ROOT / "tests" / "support" / "compose_job.py").read_bytes())
     job.chmod(0o644)
     # Services that are built alike share an image, since even a cached build copies the context.
-    groups = (*HOSTS, "coordinator"), TOYS
+    groups = (*HOSTS, "coordinator", *SURVIVORS, "recovery-coordinator"), TOYS
     services = {
         name: {"image": f"{PROJECT}-{names[0]}", "volumes": [f"{job}:/job.py:ro"]}
         for names in groups
@@ -170,6 +174,38 @@ def test_standalone_coordinator(compose):
 def test_toy_plugin(compose):
     compose("--profile", "toy", "up", "--detach", *TOYS, PROGRAM="/job.py")
     assert all("kind toy" in text.lower() for text in finish(compose, TOYS))
+
+
+def test_a_killed_container_comes_back_and_the_job_goes_on(compose):
+    def steps(service):
+        found = re.findall(r"step (\d+) on (\d) devices: total (\d+)", compose.logs(service).stdout)
+        return [tuple(map(int, each)) for each in found]
+
+    def wait_until_whole():
+        latest = max((step for name in SURVIVORS for step, *_ in steps(name)), default=0)
+        for name in SURVIVORS:
+            until(lambda name=name: any(n > latest + 1 and d == 3 for n, d, _ in steps(name)), name)
+
+    compose("--profile", "recovery", "up", "--detach", *SURVIVORS)
+    wait_until_whole()
+    for victim in "recovery0", "recovery-coordinator":
+        # Docker takes this for a wish, and leaves the container stopped.
+        run("docker", "kill", compose.container(victim))
+        compose.wait(victim)
+        run("docker", "start", compose.container(victim))
+        wait_until_whole()
+    cluster = json.loads(compose.execute("recovery1", "pjrt_inspect", "cluster", "--json"))
+    # After a crash, it starts the container again by itself.
+    launcher = run("docker", "inspect", "--format={{.State.Pid}}", compose.container("recovery2"))
+    os.kill(int(launcher.stdout), signal.SIGKILL)
+    until(lambda: compose.logs("recovery2").stdout.count("has started") == 2)
+    wait_until_whole()
+
+    assert [each["incarnation"] for each in cluster["processes"]] == [2, 1, 1]
+    history = sorted({each for name in SURVIVORS for each in steps(name)})
+    assert [step for step, *_ in history] == list(range(1, len(history) + 1))
+    counts = [devices for _, devices, _ in history]
+    assert [total for *_, total in history] == list(itertools.accumulate(counts)) and 2 in counts
 
 
 def test_the_rdma_override_applies_to_both_hosts(program):
