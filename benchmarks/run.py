@@ -13,6 +13,7 @@ import harness
 import mpi
 import plots
 import pytest
+import recovery
 import scale
 import speed
 from rich.console import Console
@@ -23,6 +24,7 @@ SECTIONS = {
     for each in (
         *(speed.collectives, mpi.bare, speed.steps, speed.vendor, speed.overhead, speed.crowded),
         compile_cost.compiles,
+        *(recovery.blocks, recovery.losses),
         *(scale.shaped, scale.overlap, scale.memory, scale.simulated),
     )
 }
