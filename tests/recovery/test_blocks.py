@@ -17,7 +17,7 @@ from commands import run
 from jax.experimental.multihost_utils import live_devices
 from jax.sharding import PartitionSpec as P
 from jobs import Failure
-from plugins import driver_environment
+from plugins import toy_environment
 from recoverable_jobs import Coordinator, RecoverableJob, until
 
 from jax_plugins import weft
@@ -343,15 +343,19 @@ def test_a_replacement_on_another_host_and_two_hosts_that_cannot_reach_each_othe
             assert job.on([0, 1], block) == [committed([0, 1], 1)] * 2
 
 
-@pytest.mark.parametrize(
-    "env",
-    [{"WEFT_PLATFORM": "driver", "WEFT_TRANSPORT": "tcp"}, "toy"],
-    ids=["named", "toy"],
-)
-def test_other_drivers_and_names(coordinator, env):
-    env = driver_environment(env, 2) if env == "toy" else env
+@pytest.mark.parametrize("driver", ["named", "toy", "toy-ccl", "toy-native"])
+def test_other_drivers_names_and_collective_libraries(coordinator, driver):
+    if driver == "named":
+        env = {"WEFT_PLATFORM": "driver", "WEFT_TRANSPORT": "tcp"}
+    else:
+        env = {**toy_environment(), "WEFT_DRIVER": driver, "TOY_DEVICE_COUNT": 2}
     with RecoverableJob(coordinator, [2, 2], env) as job:
         job.run(block)
         job.start(block, on(0, die))
         texts(job.outcomes([1]))
         rejoin(job, 0)
+        # No launch fails this time, so nothing tells a communicator that its peer is gone.
+        job.processes[1].kill()
+        job.wait_for_output("goes on without it", [0])
+        texts(job.on([0], block))
+        rejoin(job, 1)
