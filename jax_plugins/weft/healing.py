@@ -22,7 +22,7 @@ from jax.extend.backend import register_backend_cache
 from jax.sharding import Mesh, NamedSharding
 
 from jax_plugins.weft.compat import clients
-from jax_plugins.weft.errors import WeftError
+from jax_plugins.weft.errors import WeftError, log
 
 Tree = TypeVar("Tree")
 Device = Any
@@ -157,7 +157,9 @@ def _host_type(leaf: Any) -> _Type:
     try:
         dtype = jax.typeof(leaf).dtype
     except TypeError:
-        raise _Unusable(f"has the dtype {leaf.dtype}, which JAX doesn't have") from None
+        dtype = jax.dtypes.float0
+    if dtype == jax.dtypes.float0:
+        raise _Unusable(f"has the dtype {leaf.dtype}, which no device has")
     return _Type("array" if dtype == leaf.dtype else "numpy", str(leaf.dtype), leaf.shape)
 
 
@@ -187,17 +189,34 @@ def _survey(leaves: Sequence[Any], treedef: Any, team: _Team) -> tuple[list[_Typ
     return types, misplaced
 
 
+def _why_spoilt(leaves: Sequence[Any]) -> str:
+    try:
+        jax.block_until_ready(leaves)
+    except jax.errors.JaxRuntimeError as error:
+        return f"the tree comes from a launch that failed ({str(error).strip().splitlines()[-1]})"
+    return ""
+
+
 def _paths(treedef: Any) -> list[str]:
     numbered = treedef.unflatten(range(treedef.num_leaves))
     return [f"tree{jax.tree_util.keystr(path)}" for path, _ in jax.tree.leaves_with_path(numbered)]
 
 
+def _static(data: Any) -> str:
+    """Only plain values are shown, since another's text may have its address."""
+    if isinstance(data, tuple | list):
+        return f"[{', '.join(map(_static, data))}]"
+    return repr(data) if isinstance(data, (str, bytes, *_SCALARS)) else "..."
+
+
 def _nodes(treedef: Any) -> Iterator[str]:
-    """Unlike the treedef's text, this has no static field, which may show an address."""
     node, children = treedef.node_data(), treedef.children()
-    yield "*" if node is None else f"{node[0].__name__}({len(children)})"
-    if node is not None and node[0] is dict:
-        yield repr(node[1])
+    if node is None:
+        yield "*"
+    else:
+        kind, data = node
+        static = "" if data is None else f" with {_static(data)}"
+        yield f"{kind.__name__}({len(children)}){static}"
     for child in children:
         yield from _nodes(child)
 
@@ -238,7 +257,7 @@ def _check(reports: dict[int, dict[str, Any]]) -> None:
             raise WeftError(
                 f"catch_up was given different trees: process {first} has {difference[0]}, and "
                 f"process {process} has {difference[1]}. Every process must pass the same "
-                "structure, shapes and dtypes."
+                "structure, static fields, shapes and dtypes."
             )
 
 
@@ -273,7 +292,7 @@ def _finish(copies: dict[Device, jax.Array], type_: _Type, like: Any, team: _Tea
 
 def _place(leaf: Any, type_: _Type, team: _Team) -> Any:
     if type_.kind == "numpy":
-        return np.asarray(leaf)
+        return leaf
     return _finish(_copies(leaf, team.local[0]), type_, leaf, team)
 
 
@@ -328,7 +347,8 @@ def _heal(
     for index, parcel in zip(sent, parcels, strict=True):
         type_ = types[index]
         if type_.kind == "numpy":
-            leaves[index] = np.array(parcel).view(type_.dtype).reshape(type_.shape)
+            array = np.array(parcel).view(type_.dtype).reshape(type_.shape)
+            leaves[index] = array[()] if isinstance(leaves[index], np.generic) else array
         else:
             leaves[index] = _finish({team.local[0]: parcel}, type_, leaves[index], team)
     for index, text in report["scalars"]:
@@ -340,7 +360,8 @@ def prepare_catch_up(devices: Mesh | Sequence[Device]) -> None:
 
     With `jax_enable_recoverability`, that serves for any devices of as many processes.
     """
-    _team(devices)
+    with jax.disable_jit(False):
+        _team(devices)
 
 
 def catch_up(tree: Tree, progress: int, devices: Mesh | Sequence[Device]) -> tuple[Tree, int]:
@@ -352,7 +373,8 @@ def catch_up(tree: Tree, progress: int, devices: Mesh | Sequence[Device]) -> tup
     Processes with equal progress are trusted to have equal values, and keep their own. Those that
     are behind get the tree of the first process among the most advanced. So all must start from the
     same values, as from one seed: a newcomer at 0 is not healed by survivors who are still at 0. If
-    only one process has the initial values, start the others at -1.
+    only one process has the initial values, start the others at -1. A process whose tree comes
+    from a launch that failed is behind those of equal progress.
 
     Args:
       tree: Its leaves are Python scalars, NumPy arrays, and JAX arrays that are fully replicated on
@@ -368,9 +390,13 @@ def catch_up(tree: Tree, progress: int, devices: Mesh | Sequence[Device]) -> tup
 
     Raises:
       WeftError: In every process, if a leaf is none of the above, or if the trees differ in
-        structure, shape or dtype.
+        structure, static fields, shape or dtype.
     """
-    team = _team(devices)
+    with jax.transfer_guard("allow"), jax.disable_jit(False):
+        return _catch_up(tree, progress, _team(devices))
+
+
+def _catch_up(tree: Tree, progress: int, team: _Team) -> tuple[Tree, int]:
     if team.process is None:
         raise WeftError("catch_up was called by a process that owns none of its devices")
     try:
@@ -379,23 +405,27 @@ def catch_up(tree: Tree, progress: int, devices: Mesh | Sequence[Device]) -> tup
             raise _Unusable(f"the progress is {progress!r}, and not an integer")
         types, misplaced = _survey(leaves, treedef, team)
         report, digest = _outline(treedef, tuple(types))
-        progress = operator.index(progress)
+        progress, spoilt = operator.index(progress), _why_spoilt(leaves)
     except Exception as problem:  # The others are waiting, and must hear of it.
-        report, digest, progress = {"problem": str(problem)}, "", 0
+        report, digest, progress, spoilt = {"problem": str(problem)}, "", 0, ""
 
-    states = team.exchange(f"{progress:x} {digest}".encode())
-    is_level = bool(digest) and len(set(states.values())) == 1
+    states = team.exchange(f"{progress:x} {not spoilt:d} {digest}".encode())
+    is_level = bool(digest) and not spoilt and len(set(states.values())) == 1
     if is_level and not misplaced:
         return jax.tree.unflatten(treedef, leaves), progress
 
     behind = []
     if not is_level:
-        reached = {process: int(state.split()[0], 16) for process, state in states.items()}
+        reached = {p: [int(word, 16) for word in state.split()[:2]] for p, state in states.items()}
         source = max(reached, key=reached.__getitem__)
-        progress = reached[source]
+        progress = reached[source][0]
         # One whose leaves differ only in form takes the source's, so that all run the same step.
         behind = [process for process, state in states.items() if state != states[source]]
-        if digest and team.process == source:
+        if spoilt and team.process == source:
+            report = {"problem": f"{spoilt}, and no process is as advanced with a sound one"}
+        elif spoilt:
+            log.warning("%s, so this process takes process %d's.", spoilt, source)
+        elif digest and team.process == source:
             scalars = [(i, _encode(x)) for i, x in enumerate(leaves) if type(x) in _SCALARS]
             report = {**report, "scalars": scalars}
         messages = team.exchange(zlib.compress(json.dumps(report).encode()))

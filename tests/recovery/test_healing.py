@@ -1,5 +1,6 @@
 """catch_up, and the example that uses it."""
 
+import dataclasses
 from pathlib import Path
 
 import jax
@@ -163,6 +164,59 @@ def test_a_step_is_traced_once_and_a_newcomer_takes_the_others_types(job, kind):
     assert job.run(program) == [(4, 4, 16)] * 3
 
 
+@builtin
+def test_whatever_the_program_has_switched_off(job):
+    def program():
+        tree = awkward(jax.process_index())
+        mesh = Mesh(jax.devices(), ("never_seen",))
+        with jax.disable_jit(), jax.transfer_guard("disallow"):
+            tree, _ = catch_up(tree, jax.process_index(), mesh)
+        assert_same(tree, awkward(2), jax.devices())
+        assert type(tree["numpy64"][1]) is np.float64
+
+    job.run(program)
+
+
+@builtin
+def test_static_fields_must_agree(job):
+    def program(rates):
+        @jax.tree_util.register_dataclass
+        @dataclasses.dataclass
+        class State:
+            value: int
+            rate: float = dataclasses.field(metadata={"static": True})
+            apply: object = dataclasses.field(metadata={"static": True})
+
+        me = jax.process_index()
+        return catch_up(State(me, rates[me], lambda: None), me, jax.devices())[0].value
+
+    assert job.run(program, [0.5] * 3) == [2] * 3
+    for outcome in job.attempt(program, [0.5, 0.5, 0.25]):
+        assert "[0.5, ...], and process 2 has State(1) with [0.25, ...]" in outcome.text
+
+
+@builtin
+def test_a_tree_from_a_failed_launch_is_healed_but_never_from_an_older_one(job):
+    def program(failing, progresses):
+        def produce():
+            if jax.process_index() in failing:
+                raise OSError("no disk")
+            return np.float32(7)
+
+        def step(x):
+            return x + jax.pure_callback(produce, jax.ShapeDtypeStruct((), np.float32))
+
+        me = jax.process_index()
+        tree, progress = catch_up(jax.jit(step)(np.float32(1)), progresses[me], jax.devices())
+        return float(tree), progress
+
+    assert job.run(program, [0, 2], [3, 3, 3]) == [(8, 3)] * 3
+    for failing, progresses in [([0], [3, 0, 0]), ([0, 1, 2], [3, 3, 3])]:
+        [text] = {each.text for each in job.attempt(program, failing, progresses)}
+        assert "in process 0, the tree comes from a launch that failed" in text
+        assert "no disk" in text
+
+
 def deleted():
     array = jax.device_put(np.zeros(6, np.float32))
     array.delete()
@@ -180,7 +234,8 @@ FAULTS = {
     "process 1 has int32[6]": lambda: {"a": [np.zeros(6, np.int32)]},
     "has tree['a'][0], and process 1 has no such leaf": lambda: {"b": [np.zeros(6, np.float32)]},
     "list(1), and process 1 has tuple(1)": lambda: {"a": (np.zeros(6, np.float32),)},
-    "dict(1), and process 1 has dict(2)": lambda: {"a": [np.zeros(6, np.float32)], "b": None},
+    "has dict(2) with ['a', 'b']": lambda: {"a": [np.zeros(6, np.float32)], "b": None},
+    "which no device has": lambda: {"a": [np.zeros(6, jax.dtypes.float0)]},
 }
 
 
