@@ -71,6 +71,16 @@ def test_a_job_that_has_not_formed_restarts_with_a_new_name_and_coordinator(clus
     assert job.finish() == 5 and len(names) == 2
 
 
+@pytest.mark.parametrize("choices", [(True, False), (False, True)])
+def test_processes_that_differ_in_being_recoverable_end_the_job(cluster, choices):
+    job = cluster.start("-n 2 --max-replacements 5 --grace 0 job.py")
+    puppets = cluster.puppets(2)
+    puppets[0].tell("joining", recoverable=choices[0])
+    puppets[1].order(f"tell('joining', recoverable={choices[1]})")
+    assert job.finish() == 1
+    assert f"process {choices.index(True)} is recoverable, and process" in job.err
+
+
 def test_a_coordinator_that_cannot_listen(cluster):
     with socket.create_server(("127.0.0.1", 0)) as other:
         port = other.getsockname()[1]

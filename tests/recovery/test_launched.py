@@ -157,6 +157,20 @@ def test_with_no_preparation_a_job_outlives_any_process_but_the_first():
         assert "import jax_plugins.weft.recoverable" in job.stderr(0)
 
 
+@pytest.mark.slow
+def test_the_flag_is_too_late_after_initialize(cluster):
+    cluster.write("""
+        import jax
+        from jax.experimental.multihost_utils import process_allgather
+        jax.distributed.initialize()
+        jax.config.update("jax_enable_recoverability", True)
+        print(process_allgather(me + 1).sum())
+    """)
+    job = cluster.run("-n 2 job.py")
+    assert job.returncode == 0 and job.out.count("] 3") == 2
+    assert "was set after jax.distributed.initialize" in job.err and "use weft-run" not in job.err
+
+
 @pytest.mark.parametrize("index", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_in_any_job_a_process_that_ends_without_using_a_device_is_named(cluster, index):
     cluster.write(f"import jax\njax.distributed.initialize()\nme == {index} or jax.devices()")

@@ -32,6 +32,11 @@ def is_recoverable() -> bool:
     return bool(config.config.values.get("jax_enable_recoverability"))
 
 
+def was_set_too_late() -> bool:
+    """Only a process that was prepared for `initialize` can tell."""
+    return getattr(distributed._jax, "was_recoverable", None) is False
+
+
 def _describe(count: int, options: dict[str, Any]) -> Call:
     state = distributed.global_state
     return Call(
@@ -56,6 +61,7 @@ class _Jaxlib:
     _takes_over: Callable[[Call], bool]
     _make_client: Callable[[Call], Any]
     heartbeat_for: Callable[[Call], float] = lambda call: call.heartbeat_seconds
+    was_recoverable: bool | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
@@ -67,6 +73,7 @@ class _Jaxlib:
         return self._real.get_distributed_runtime_service(address, count, **options)
 
     def get_distributed_runtime_client(self, address: str, index: int, **options: Any) -> Any:
+        self.was_recoverable = is_recoverable()
         if self._takes_over(call := _describe(distributed.global_state.num_processes, options)):
             return self._make_client(call)
         options["heartbeat_timeout"] = int(self.heartbeat_for(call))

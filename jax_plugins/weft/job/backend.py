@@ -27,10 +27,23 @@ def lone_node(devices: int, timeout: float) -> _native.Node:
     return _native.Node([alone], 0, _native.Endpoint(), bytes(64), None, timeout)
 
 
+def _is_in_time() -> bool:
+    from jax_plugins.weft.compat import initializing
+
+    if is_late := initializing.was_set_too_late():
+        log.warning(
+            "jax_enable_recoverability was set after jax.distributed.initialize, so this job will "
+            "not outlive a process. Set it before."
+        )
+    return not is_late
+
+
 class Backend:
     def __init__(self, options: Mapping[str, Any], store: _native.Store | None) -> None:
         self.process_index, count = int(options.get("node_id", 0)), int(options.get("num_nodes", 1))
-        self.is_recoverable = count > 1 and bool(options.get(backends.RECOVERABLE))
+        self.is_recoverable = (
+            count > 1 and bool(options.get(backends.RECOVERABLE)) and _is_in_time()
+        )
         self.has_peers = count > 1 and not self.is_recoverable
         """Whether it has peers that fail with it, and that it must leave together with."""
         self.started = False

@@ -44,6 +44,8 @@ class Monitor:
         self._ledger = Ledger(range(job.hosts * job.local_count))
         self._fatal: dict[int, Outcome] = {}
         """Failures that the attempt can't survive, by process."""
+        self._began_recoverable: dict[int, bool] = {}
+        """By process, as of its first `initialize`. A program may begin another job later."""
         self._absent: dict[int, tuple[float, Outcome]] = {}
         """For each lost host, the time by which it has to be back, and how it went."""
         self._expected: set[int] = set()
@@ -124,10 +126,8 @@ class Monitor:
 
     def _on_report(self, message: Message) -> None:
         match message:
-            case {"kind": "joining", "recoverable": recoverable}:
-                self._attempt.learn(recoverable)
-                if recoverable:
-                    self._coordinator.start(self._address)
+            case {"kind": "joining", "process": process, "recoverable": recoverable}:
+                self._on_joining(process, recoverable)
             case {"kind": "formed"}:
                 self._attempt.learn(formed=True)
             case {"kind": "lost", "index": process, "pid": pid, "host": host}:
@@ -144,6 +144,21 @@ class Monitor:
                 attempt.learn(known["recoverable"], known["formed"])
                 attempt.replacements = max(attempt.replacements + spent, known["replacements"])
                 self._ledger.merge(ledger)
+
+    def _on_joining(self, process: int, recoverable: bool) -> None:
+        self._attempt.learn(recoverable)
+        self._began_recoverable.setdefault(process, recoverable)
+        if len(by_choice := {each: p for p, each in self._began_recoverable.items()}) > 1:
+            # They would wait for each other, at different services.
+            self._fatal[process] = Outcome(
+                1,
+                f"process {by_choice[True]} is recoverable, and process {by_choice[False]} is not."
+                " Set jax_enable_recoverability in every process or in none, and give all the same"
+                " JAX_PLATFORMS.",
+                rank=-1,
+            )
+        elif recoverable:
+            self._coordinator.start(self._address)
 
     def _judge(self, process: int, failure: Outcome) -> None:
         verdict = self._attempt.judge(failure, self._job.max_replacements)

@@ -166,7 +166,9 @@ class Worker:
                 self._formed_at = min(self._formed_at, time.monotonic())
                 return [{"kind": "formed"}]
             case {"kind": "joining", "recoverable": recoverable}:
-                return [{"kind": "joining", "recoverable": bool(recoverable)}]
+                return [
+                    {"kind": "joining", "process": self.process, "recoverable": bool(recoverable)}
+                ]
             case {"kind": "lost", "index": int(index), "pid": int(pid), "host": str(host)}:
                 return [{"kind": "lost", "index": index, "pid": pid, "host": host}]
             case {"kind": "outlived", "processes": list(ids)}:
