@@ -164,7 +164,7 @@ std::vector<std::vector<BufferPtr>> FakeJob::Launch(
       executable->body = stage.body;
       loaded.stages.push_back(executable);
     }
-    const auto group = std::make_shared<Group>(spec.devices, shard.device, client.node().fabric());
+    const auto group = std::make_shared<Group>(spec.devices, shard.device, client.node()->fabric());
     for (int i = 0; i < spec.num_collectives; ++i) {
       loaded.collectives.push_back(
           {OpKind::kAllReduce, Reducer::kSum, DType::kS32, uint32_t(i), "the sum", group});
