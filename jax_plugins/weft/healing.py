@@ -48,6 +48,9 @@ class _Type(NamedTuple):
             return f"a Python {self.dtype}"
         return f"{self.dtype}{list(self.shape)}"
 
+    def is_number(self) -> bool:
+        return not self.shape and not self.dtype.startswith("key")
+
     def in_jit(self) -> tuple[str, tuple[int, ...]]:
         if self.kind == "array":
             return self.dtype, self.shape
@@ -239,7 +242,9 @@ def _difference(ours: dict[str, Any], theirs: dict[str, Any]) -> tuple[str, str]
         one, other = next(pair for pair in pairs if pair[0] != pair[1])
         return f"the node {one}", other
     for path, one, other in zip(ours["paths"], ours["types"], theirs["types"], strict=True):
-        # A step turns a newcomer's Python scalar or wide NumPy array into the others' array.
+        # A step turns a newcomer's Python scalar into any other, and a wide array into JAX's.
+        if "python" in (one.kind, other.kind) and one.is_number() and other.is_number():
+            continue
         is_stepped = (one.kind == "array") != (other.kind == "array")
         if one.in_jit() != other.in_jit() or not (is_stepped or one[:2] == other[:2]):
             return f"{one} as {path}", str(other)

@@ -217,6 +217,18 @@ def test_a_tree_from_a_failed_launch_is_healed_but_never_from_an_older_one(job):
         assert "no disk" in text
 
 
+@builtin
+def test_a_newcomers_placeholder_takes_any_kind_of_number(job):
+    def program():
+        stepped = [0.5, jnp.float32(1.5), np.float64(2.5), 3]
+        tree = stepped if jax.process_index() == 1 else [0, 0, False, jnp.float32(0)]
+        tree, _ = catch_up(tree, int(tree is stepped), jax.devices())
+        return [(float(leaf), str(np.asarray(leaf).dtype)) for leaf in tree]
+
+    expected = [(0.5, "float64"), (1.5, "float32"), (2.5, "float64"), (3, "int64")]
+    assert job.run(program) == [expected] * 3
+
+
 def deleted():
     array = jax.device_put(np.zeros(6, np.float32))
     array.delete()
