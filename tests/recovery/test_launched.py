@@ -168,7 +168,8 @@ def test_the_flag_is_too_late_after_initialize(cluster):
     """)
     job = cluster.run("-n 2 job.py")
     assert job.returncode == 0 and job.out.count("] 3") == 2
-    assert "was set after jax.distributed.initialize" in job.err and "use weft-run" not in job.err
+    assert "weft: jax_enable_recoverability was set after" in job.err
+    assert "use weft-run" not in job.err
 
 
 @pytest.mark.parametrize("index", [pytest.param(0, marks=pytest.mark.slow), 1])

@@ -1,7 +1,9 @@
 """JAX's key-value store, barriers and preemption notice, in a recoverable job."""
 
+import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -13,7 +15,7 @@ from jax.experimental.multihost_utils import live_devices
 from jax.sharding import PartitionSpec as P
 from jobs import Job
 from recoverable_jobs import Coordinator, RecoverableJob, until
-from test_blocks import block, rejoin, texts
+from test_blocks import block, committed, die, on, rejoin, texts
 
 CALLS = [
     ("key_value_set", "a/b", "1"),
@@ -153,3 +155,46 @@ def test_orbax_saves_before_and_after_process_0_is_replaced(coordinator, tmp_pat
         until(lambda: texts(job.on([1], block)))
         rejoin(job, 0, devices=1)
         assert job.run(save_and_restore, 2) == [([1, 2], list(values + 1))] * 2
+
+
+@pytest.mark.slow
+def test_an_asynchronous_save_fails_when_a_process_is_lost(coordinator, tmp_path):
+    """Not process 0, for whose folders Orbax polls the file system."""
+
+    def save():
+        import orbax.checkpoint as ocp
+
+        with live_devices(jax.devices()):
+            checkpoints = ocp.CheckpointManager(tmp_path)
+            tree = {"x": spread(np.ones(12, "f"), line(), P("x"))}
+            checkpoints.save(1, args=ocp.args.StandardSave(tree))
+            on(1, die)()
+            checkpoints.wait_until_finished()
+
+    with RecoverableJob(coordinator, [1, 1]) as job:
+        job.start(save)
+        assert "process 1 (" in texts(job.outcomes([0]))[0]
+        assert job.on([0], block) == [committed([0], 1)]
+
+
+def test_a_thread_that_a_block_started_stops_waiting_at_a_loss(coordinator):
+    def wait_aside(name, *args):
+        setattr(os, name, ThreadPoolExecutor(1).submit(call, *args))
+
+    def result(name):
+        return str(getattr(os, name).exception() or getattr(os, name).result())
+
+    with RecoverableJob(coordinator) as job:
+        job.on([0], wait_aside, "early", "blocking_key_value_get", "key", 600_000)
+        job.run(block)
+        job.on([0], wait_aside, "get", "blocking_key_value_get", "key", 600_000)
+        job.on([0], wait_aside, "all", "wait_at_barrier", "all", 600_000)
+        job.on([0], wait_aside, "pair", "wait_at_barrier", "pair", 600_000, [0, 1])
+        job.processes[2].kill()
+        texts(job.on([0, 1], block))
+        job.on([1], wait_aside, "all", "wait_at_barrier", "another", 600_000)
+        for text in job.on([0], result, "get") + job.on([0, 1], result, "all"):
+            assert "the job has lost process 2" in text
+        job.on([1], call, "wait_at_barrier", "pair", 600_000, [0, 1])
+        job.on([1], call, "key_value_set", "key", "value")
+        assert job.on([0], result, "pair") + job.on([0], result, "early") == ["None", "value"]

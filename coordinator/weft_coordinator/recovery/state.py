@@ -6,6 +6,7 @@ that an older weft would misread, and migrate from the older one here.
 """
 
 import collections
+import contextlib
 import os
 import sqlite3
 import threading
@@ -67,6 +68,9 @@ class StateFile:
             raise ValueError("it is another program's database")
         if tables and version != FORMAT:
             raise ValueError(f"it has format {version}, and this jax-weft reads {FORMAT}")
+        if not tables:  # The user may have made it, empty.
+            with contextlib.suppress(OSError):
+                self.path.chmod(0o600)
         run("PRAGMA journal_mode = WAL")
         run("PRAGMA synchronous = FULL")
         self._database.executescript("BEGIN EXCLUSIVE; COMMIT;" if tables else _SCHEMA)

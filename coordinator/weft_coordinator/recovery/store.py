@@ -103,7 +103,23 @@ class Store:
 
     def _why_hopeless(self, request: pb.StoreRequest, member: pb.MemberRecord) -> str:
         why = request.in_block and member.live and self._blocks.why_failing(member)
-        return f"ABORTED: weft: this live_devices block has failed: {why}" if why else ""
+        if why:
+            return f"ABORTED: weft: this live_devices block has failed: {why}"
+        # A member that has finished would have set its keys first.
+        is_excused = request.kind == _Kind.GET and self._ledger.record.finished
+        lost = [
+            index
+            for index in request.view.scope
+            if (index in request.view.members or request.kind == _Kind.BARRIER)
+            and (index in request.processes or not request.processes)
+            and not self._roster.is_live(index, request.view.members.get(index, 0))
+        ]
+        if lost and not is_excused:
+            return (
+                f"ABORTED: weft: the job has lost {name_processes(lost)}, so this thread no longer "
+                f"waits for {request.key}. Start its work again when the job is whole."
+            )
+        return ""
 
     def _get(self, request: pb.StoreRequest, key: str, member: pb.MemberRecord) -> pb.StoreReply:
         waits = request.HasField("timeout_seconds")

@@ -31,6 +31,7 @@ def _is_in_time() -> bool:
     from jax_plugins.weft.compat import initializing
 
     if is_late := initializing.was_set_too_late():
+        set_log_level("warning")
         log.warning(
             "jax_enable_recoverability was set after jax.distributed.initialize, so this job will "
             "not outlive a process. Set it before."

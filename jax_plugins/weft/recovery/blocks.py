@@ -46,6 +46,7 @@ class Blocks:
         self._timeout, self._starting = timeout, starting
         self._lock = threading.Lock()
         self._thread: int | None = None  # The one that is in a block.
+        self._earlier_threads: list[threading.Thread] = []
         self._has_met = False
         self._owes_fence = False  # It left a block, or a fence, by an interruption.
         self._committed: pb.View | None = None
@@ -59,6 +60,12 @@ class Blocks:
 
     def is_inside(self) -> bool:
         return self._thread == threading.get_ident()
+
+    def view_of_offshoot(self) -> pb.View | None:
+        """The members, to a thread that started after the first block. Its work, such as a save,
+        came of a block, and no replacement will take up a lost process's part in that."""
+        earlier = self._earlier_threads
+        return None if not earlier or threading.current_thread() in earlier else self._view
 
     def meet(self, processes: Iterable[int]) -> dict[int, int]:
         """A fence with no block. Returns the live processes' incarnations."""
@@ -104,6 +111,7 @@ class Blocks:
                 "a process can be in one live_devices block at a time, and this one is."
             )
         self._thread = threading.get_ident()
+        self._earlier_threads = self._earlier_threads or threading.enumerate()
         try:
             yield
         finally:

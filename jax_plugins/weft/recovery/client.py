@@ -81,10 +81,12 @@ class Client:
                 f"RESOURCE_EXHAUSTED: weft: in a recoverable job, a key and its value may have "
                 f"{_MOST_BYTES} bytes, and {request.key[:100]} has more. Split it."
             )
-        if timeout_in_ms is not None:
-            request.timeout_seconds = max(timeout_in_ms, 0) / 1000
         blocks = self._attendance.blocks
         request.in_block = blocks is not None and blocks.is_inside()
+        if timeout_in_ms is not None:
+            request.timeout_seconds = max(timeout_in_ms, 0) / 1000
+            if blocks and not request.in_block and (view := blocks.view_of_offshoot()):
+                request.view.CopyFrom(view)
         with self._lock:
             request.serial = next(self._serials)
             self._unanswered.add(request.serial)
