@@ -154,8 +154,8 @@ def test_a_processor_with_other_features_misses_the_compile_cache(tmp_path):
         return wheels.run(*processor, sys.executable, "-c", CACHED, env=env).stdout
 
     assert [on(), on()] == ["weft 7.0 0\n", "weft 7.0 1\n"]
-    # It has AVX, but neither AVX2 nor FMA.
-    assert on(qemu, "-cpu", "SandyBridge") == "weft 7.0 0\n"
+    # The oldest that every jaxlib runs on: it has AVX2, and nothing that came later.
+    assert on(qemu, "-cpu", "Haswell") == "weft 7.0 0\n"
 
 
 @pytest.mark.on("2+2-tcp", "2+2-shm-toy")
