@@ -8,7 +8,7 @@ ARG WHEELHOUSE=
 FROM ${BASE} AS build
 ARG WHEELHOUSE
 RUN [ -n "$WHEELHOUSE" ] || \
-    (apt-get update && apt-get install -y --no-install-recommends g++ libibverbs-dev)
+    (apt-get update && apt-get install -y --no-install-recommends g++ libibverbs-dev libssl-dev)
 RUN python3 -m venv /opt/weft
 ENV PATH=/opt/weft/bin:$PATH PIP_NO_CACHE_DIR=1 \
     PIP_NO_INDEX=${WHEELHOUSE:+1} PIP_FIND_LINKS=${WHEELHOUSE:+/src/$WHEELHOUSE}

@@ -6,6 +6,9 @@ VENV ?= .venv
 JAX ?= jax
 INSTALL ?= $(BIN)/python -m pip install --quiet --no-compile
 PYTEST_ARGS ?=
+TLS_TESTS := $(addprefix tests/,job/test_failures.py job/test_exits.py job/test_mismatches.py \
+	job/test_networks.py job/test_outcomes.py recovery/test_blocks.py recovery/test_chaos.py \
+	recovery/test_launched.py launch/test_launcher_lost_hosts.py)
 SMOKE_JAX ?= 0.9.2 0.10.0
 # Modules are compiled on first use, which is quick only if the result is kept.
 unexport PYTHONDONTWRITEBYTECODE
@@ -20,7 +23,7 @@ EXTRAS = $(BIN)/python -c "import tomllib; \
 	print(*(r for e in '$(1)'.split() for r in extras[e] if 'jax-weft' not in r), sep='\n')"
 
 .PHONY: demo env test test-slow test-install test-compose test-rdma test-iree test-libraries \
-	test-smoke test-sanitizers lint typecheck bench clean always
+	test-smoke test-tls test-sanitizers lint typecheck bench clean always
 
 demo: $(VENV)/.weft
 	$(BIN)/weft-run -n 2 examples/hello.py
@@ -52,6 +55,10 @@ test-smoke: $(VENV)/.weft $(VENV)/.test
 			tests/runtime/test_smoke.py $(PYTEST_ARGS) || exit; \
 	done
 
+# The tests of failures, of recovery and of several hosts, with WEFT_TLS=on in every job.
+test-tls: $(VENV)/.weft $(VENV)/.test
+	WEFT_TEST_TLS=1 $(PYTEST) -n 2 --dist loadgroup $(TLS_TESTS) $(PYTEST_ARGS)
+
 test-sanitizers:
 	plugin/tests/run.sh address
 	plugin/tests/run.sh thread
@@ -81,14 +88,14 @@ $(VENV)/.venv:
 	$(PYTHON) -m venv $(VENV)
 	@touch $@
 
-# These change when JAX does, and when the verbs headers come or go.
+# These change when JAX does, and when the headers of verbs or OpenSSL come or go.
 $(VENV)/.jax: STATE = $(JAX)
-$(VENV)/.verbs: STATE = $(shell $(CXX) -E -include infiniband/verbs.h -x c++ /dev/null \
-	>/dev/null 2>&1 && echo present || echo absent)
-$(VENV)/.jax $(VENV)/.verbs: always | $(VENV)/.venv
+$(VENV)/.headers: STATE = $(shell for header in infiniband/verbs.h openssl/core.h; do \
+	$(CXX) -E -include $$header -x c++ /dev/null >/dev/null 2>&1 && echo $$header; done)
+$(VENV)/.jax $(VENV)/.headers: always | $(VENV)/.venv
 	@state="$(STATE)"; echo "$$state" | cmp -s - $@ || echo "$$state" > $@
 
-$(VENV)/.weft: $(SOURCES) $(VENV)/.jax $(VENV)/.verbs
+$(VENV)/.weft: $(SOURCES) $(VENV)/.jax $(VENV)/.headers
 	@echo "Building weft into $(VENV). The first time takes a few minutes."
 	$(INSTALL) "$(JAX)" .
 	@touch $@

@@ -10,7 +10,7 @@ as_root() {
 
 install_packages() {
   local packages=(
-    ca-certificates ccache cmake g++ git make ninja-build python3-dev python3-venv
+    ca-certificates ccache cmake g++ git make ninja-build libssl-dev python3-dev python3-venv
     doctest-dev ibverbs-providers libibverbs-dev # C++ tests
     iproute2 nftables procps util-linux          # network namespaces
     busybox-static cpio kmod qemu-system-x86     # RDMA

@@ -22,7 +22,8 @@ from rich.table import Table
 SECTIONS = {
     each.__name__: each
     for each in (
-        *(speed.collectives, mpi.bare, speed.steps, speed.vendor, speed.overhead, speed.crowded),
+        *(speed.collectives, mpi.bare, mpi.wire),
+        *(speed.steps, speed.vendor, speed.overhead, speed.crowded),
         compile_cost.compiles,
         *(recovery.blocks, recovery.losses),
         *(scale.shaped, scale.overlap, scale.memory, scale.simulated),

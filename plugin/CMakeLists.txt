@@ -22,8 +22,11 @@ endif()
 
 add_library(
   weft_core STATIC
+  base/crc32c.cc
+  base/crew.cc
   base/error.cc
   base/fork.cc
+  base/hmac.cc
   base/log.cc
   base/queue.cc
   base/spinner.cc
@@ -50,12 +53,17 @@ add_library(
   job/status.cc
   job/vote.cc
   job/watchdog.cc
+  transport/admission.cc
+  transport/connection.cc
   transport/fabric.cc
   transport/fd.cc
   transport/shm/ring_link.cc
   transport/socket.cc
   transport/listener.cc
-  transport/tcp/tcp_link.cc
+  transport/resumer.cc
+  transport/tcp/checked.cc
+  transport/tcp/outbox.cc
+  transport/tcp/wire.cc
   transport/topology.cc)
 target_link_libraries(weft_core PUBLIC weft_options)
 set_target_properties(weft_core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden
@@ -63,6 +71,7 @@ set_target_properties(weft_core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISI
 # A fused multiply-add would make a complex product depend on the order of its operands.
 set_source_files_properties(collectives/reduce.cc PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off")
 include(transport/rdma.cmake)
+include(transport/tls.cmake)
 
 # The runtime is apart, so that programs that need only collectives don't have to build it.
 add_library(

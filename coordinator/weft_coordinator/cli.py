@@ -1,12 +1,12 @@
 """The `weft-coordinator` command."""
 
-import os
 import signal
 import threading
 from pathlib import Path
 
 import click
 
+from weft_coordinator import environment, open_files
 from weft_coordinator.address import HostPort, unbracket
 from weft_coordinator.client import DEFAULT_PORT, CoordinatorError
 from weft_coordinator.server import Server
@@ -32,10 +32,15 @@ def main(host: str, port: int, state: Path | None) -> None:
 
     With WEFT_TOKEN set, it serves only jobs that have the same secret. Without, it serves any job,
     and keeps each apart by the secret that its process 0 made.
+    With WEFT_TLS=on as well, it serves only jobs that have that too.
     """
-    # As in a job's processes, the name may be in any case, and upper case wins.
-    values = (value for name, value in sorted(os.environ.items()) if name.upper() == "WEFT_TOKEN")
-    token = next(filter(None, map(str.strip, values)), None)
+    given = environment.given()
+    token, text = given.get("WEFT_TOKEN"), given.get("WEFT_TLS", "off")
+    try:
+        tls = environment.switch(text)
+    except ValueError:
+        raise click.UsageError(f"WEFT_TLS={text!r} is not valid. It must be on or off.") from None
+    open_files.raise_limit()
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stopping.set())
@@ -47,7 +52,9 @@ def main(host: str, port: int, state: Path | None) -> None:
 
     try:
         address = str(HostPort(unbracket(host), port))
-        server = Server(address, token=token, state=state and state.expanduser(), on_error=give_up)
+        server = Server(
+            address, token=token, state=state and state.expanduser(), on_error=give_up, tls=tls
+        )
     except CoordinatorError as error:
         raise click.ClickException(str(error)) from None
     click.echo(f"weft-coordinator: listening on {server.address}")

@@ -1,15 +1,17 @@
 """Calls to a coordinator."""
 
 import contextlib
+import functools
 import os
 import time
-from collections.abc import Callable, Iterator
-from typing import Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
 
 import grpc
 
 from weft_coordinator import coordinator_pb2 as pb
 from weft_coordinator import coordinator_pb2_grpc as rpc
+from weft_coordinator import tls as certificates
 from weft_coordinator.job import MAX_TOPOLOGY_BYTES
 from weft_coordinator.secret import credential
 
@@ -17,6 +19,8 @@ DEFAULT_PORT = 7171
 # How long a coordinator may take to come up, or a firewall may stay silent.
 CONNECT_SECONDS = 30.0
 _REPORT_SECONDS = 30.0
+SUSPICIOUS_SECONDS = 1.0
+"""After this long with no answer, and each time it has doubled, a client calls `check_match`."""
 _FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
 CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
@@ -49,14 +53,37 @@ def without_fork_handlers() -> Iterator[None]:
             os.environ.pop(_FORK_SUPPORT, None)
 
 
-class Client:
-    """A connection to the coordinator at `address`. Use it as a context manager."""
+def open_channel(
+    address: str, token: str, tls: bool, options: Sequence[tuple[str, Any]]
+) -> grpc.Channel:
+    with without_fork_handlers():
+        if not tls:
+            return grpc.insecure_channel(address, options=options)
+        if not token:
+            raise CoordinatorError(certificates.NEEDS_TOKEN)
+        own = certificates.identity(token)
+        credentials = grpc.ssl_channel_credentials(own.authority, own.key, own.certificate)
+        named = [*options, ("grpc.ssl_target_name_override", certificates.NAME)]
+        return grpc.secure_channel(address, credentials, options=named)
 
-    def __init__(self, address: str, token: str) -> None:
+
+def check_match(address: str, token: str, tls: bool) -> None:
+    """To gRPC, a coordinator with another WEFT_TLS or another key is one that doesn't answer."""
+    if mismatch := certificates.find_mismatch(address, token, tls):
+        raise CoordinatorError(f"the coordinator at {address} {mismatch}")
+
+
+class Client:
+    """A connection to the coordinator at `address`. Use it as a context manager.
+
+    With `tls` it is encrypted, and only a coordinator that has the same `token` is believed.
+    """
+
+    def __init__(self, address: str, token: str, *, tls: bool = False) -> None:
         self._address = address
+        self._check_match = functools.partial(check_match, address, token, tls)
         self._metadata = (("authorization", credential(token)),)
-        with without_fork_handlers():
-            self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
+        self._channel = open_channel(address, token, tls, CHANNEL_OPTIONS)
         self._stub = rpc.CoordinatorStub(self._channel)
 
     def __enter__(self) -> Self:
@@ -92,19 +119,29 @@ class Client:
             request = pb.DescribeRequest(job=job)
             return self._stub.Describe(request, timeout=timeout, metadata=self._metadata)
         except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.UNAVAILABLE:
+                self._check_match()
             raise explain(self._address, error) from None
 
     def _connect(self, job: str, timeout: float) -> None:
         """Waits until the coordinator answers, whatever it says."""
-        try:
-            # No job has this name, so the reply is short.
-            request = pb.DescribeRequest(job=f"not {job}")
-            self._stub.Describe(
-                request, timeout=timeout, metadata=self._metadata, wait_for_ready=True
-            )
-        except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                raise explain(self._address, error) from None
+        # No job has this name, so the reply is short.
+        request = pb.DescribeRequest(job=f"not {job}")
+        call = self._stub.Describe.future(
+            request, timeout=timeout, metadata=self._metadata, wait_for_ready=True
+        )
+        wait = SUSPICIOUS_SECONDS
+        while True:
+            try:
+                call.result(timeout=wait)
+            except grpc.FutureTimeoutError:
+                self._check_match()
+                wait *= 2
+                continue
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                    raise explain(self._address, error) from None
+            return
 
 
 def explain(address: str, error: grpc.RpcError) -> CoordinatorError:

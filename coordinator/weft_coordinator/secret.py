@@ -12,6 +12,11 @@ def credential(token: str) -> str:
     return "Bearer " + _derive(token, "coordinator").hex()
 
 
+def authority_key(token: str) -> bytes:
+    """What signs the certificates of a job that has TLS."""
+    return _derive(token, "authority")
+
+
 def peer_keys(token: str, job: str) -> bytes:
-    """What the two ends of a peer connection show each other. It differs from job to job."""
+    """What the two ends of a peer connection prove that they know. It differs from job to job."""
     return _derive(token, f"call {job}") + _derive(token, f"answer {job}")

@@ -12,6 +12,7 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from weft_coordinator import tls as certificates
 from weft_coordinator.address import HostPort, split
 from weft_coordinator.client import CoordinatorError, without_fork_handlers
 from weft_coordinator.job import MAX_PROCESSES, MAX_REQUEST_BYTES
@@ -73,7 +74,8 @@ class Server:
 
     Given a `token`, it serves only callers that hold it; given a `job`, only that job. With
     a `state` file, its recoverable jobs outlive it. `on_error` hears that the file can't be
-    written, after which those jobs wait for another coordinator.
+    written, after which those jobs wait for another coordinator. With `tls`, which needs a `token`,
+    every call is encrypted, and one from a stranger doesn't get past its handshake.
     """
 
     def __init__(
@@ -84,7 +86,10 @@ class Server:
         job: str | None = None,
         state: Path | None = None,
         on_error: Callable[[str], None] = _log.error,
+        tls: bool = False,
     ) -> None:
+        if tls and not token:
+            raise CoordinatorError(certificates.NEEDS_TOKEN)
         self._service = Service(token, job, RecoverableJobs(job, state, on_error))
         with without_fork_handlers():
             self._server = grpc.server(
@@ -97,7 +102,7 @@ class Server:
         self._health.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         try:
-            self.port: int = self._server.add_insecure_port(address)
+            self.port = self._listen(address, token if tls else None)
         except RuntimeError:
             self._service.close()
             raise CoordinatorError(
@@ -107,6 +112,15 @@ class Server:
         host, _ = split(address)
         self.address = str(HostPort(host, self.port))
         self._server.start()
+
+    def _listen(self, address: str, tls_token: str | None) -> int:
+        if tls_token is None:
+            return self._server.add_insecure_port(address)
+        own = certificates.identity(tls_token)
+        credentials = grpc.ssl_server_credentials(
+            [(own.key, own.certificate)], own.authority, require_client_auth=True
+        )
+        return self._server.add_secure_port(address, credentials)
 
     def stop(self, grace: float = 1.0) -> None:
         """Gives calls in progress `grace` seconds to finish."""

@@ -1,6 +1,7 @@
 """One process's standing connection to the coordinator, in a job that outlives its processes."""
 
 import contextlib
+import functools
 import queue
 import threading
 import time
@@ -12,9 +13,11 @@ from weft_coordinator import coordinator_pb2 as pb
 from weft_coordinator import coordinator_pb2_grpc as rpc
 from weft_coordinator.client import (
     CHANNEL_OPTIONS,
+    SUSPICIOUS_SECONDS,
     CoordinatorError,
+    check_match,
     explain,
-    without_fork_handlers,
+    open_channel,
 )
 from weft_coordinator.secret import credential
 
@@ -51,12 +54,14 @@ class Owner(Protocol):
 class Session:
     """While the coordinator is away, calls wait for it, for `patience` seconds at most."""
 
-    def __init__(self, address: str, token: str, patience: float, owner: Owner) -> None:
+    def __init__(
+        self, address: str, token: str, patience: float, owner: Owner, *, tls: bool = False
+    ) -> None:
         self.address, self.caller = address, pb.Caller()
         self._patience, self._owner = patience, owner
         self._metadata = (("authorization", credential(token)),)
-        with without_fork_handlers():
-            self._channel = grpc.insecure_channel(address, options=_OPTIONS)
+        self._channel = open_channel(address, token, tls, _OPTIONS)
+        self._check_match = functools.partial(check_match, address, token, tls)
         self._stub = rpc.CoordinatorStub(self._channel)
         self._beat = pb.Beat()
         self._gathered = threading.Event()
@@ -85,12 +90,15 @@ class Session:
         """Returns once every process of the job has come."""
         self._beat.application.CopyFrom(application)
         self._thread.start()
-        start, warnings = time.monotonic(), 1
+        start, warnings, next_check = time.monotonic(), 1, SUSPICIOUS_SECONDS
         try:
             while not self._gathered.wait(_TICK):
                 waited, missing = time.monotonic() - start, self._missing
                 if self._refusal:
                     self._refuse(self._refusal)
+                if waited > next_check and not missing:
+                    next_check += min(next_check, _WARN_EVERY)
+                    self._check_match()
                 if waited > timeout:
                     raise CoordinatorError(
                         f"{missing} never called jax.distributed.initialize in {timeout:g} s. Give "

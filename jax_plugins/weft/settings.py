@@ -11,6 +11,7 @@ from typing import Any
 from jax_plugins.weft.drivers.options import OptionValue, parse_options
 from jax_plugins.weft.errors import WeftError
 from weft_coordinator import address
+from weft_coordinator.environment import given, switch
 
 MAX_LOCAL_DEVICES = 1024
 MAX_TIMEOUT = 365 * 24 * 3600.0
@@ -55,6 +56,21 @@ def _rdma_device(text: str) -> str:
     return text
 
 
+def _up_to(most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        number = int(text, 16 if text.lower().startswith("0x") else 10)
+        _require(0 <= number <= most)
+        return number
+
+    return parse
+
+
+def _partition_key(text: str) -> int:
+    key = _up_to(0xFFFF)(text)
+    _require(key & 0x7FFF)
+    return key
+
+
 def variable_name(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text):
         raise ValueError(f"{text!r} is not the name of a variable")
@@ -91,8 +107,15 @@ class Settings:
     interface: str | None = _setting(None, str)
     ports: tuple[int, int] = _setting((0, 0), _ports, "a range of ports, such as 41000-41100")
     rdma_device: str = _setting("", _rdma_device, "name[:port[:gid]], such as mlx5_0:1:3")
+    rdma_traffic_class: int = _setting(0, _up_to(255), "a whole number from 0 to 255")
+    rdma_service_level: int = _setting(0, _up_to(15), "a whole number from 0 to 15")
+    rdma_pkey: int | None = _setting(
+        None, _partition_key, "a partition key from 0x0001 to 0xffff but 0x8000, such as 0x8001"
+    )
+    checksum: bool = _setting(True, switch, "on or off")
     coordinator: str | None = _setting(None, _address, "host:port, or [IPv6 address]:port")
     token: str | None = _setting(None, str, repr=False)
+    tls: bool = _setting(False, switch, "on or off")
     timeout: float = _setting(1800.0, _seconds, "a number of seconds, above 0 and up to a year")
     log: str = _setting("warning", _log_level, "debug, info, warning or error")
     dump: Path | None = _setting(None, lambda text: Path(os.path.expanduser(text)))
@@ -100,15 +123,6 @@ class Settings:
 
 _FIELDS = {f"WEFT_{field.name.upper()}": field for field in dataclasses.fields(Settings)}
 NAMES = tuple(_FIELDS)
-
-
-def given(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """The WEFT_* variables that have a value, by upper-case name."""
-    return {
-        name.upper(): value.strip()
-        for name, value in sorted(environment.items(), reverse=True)
-        if name.upper().startswith("WEFT_") and value.strip()
-    }
 
 
 def read(environment: Mapping[str, str] = os.environ) -> Settings:
@@ -122,6 +136,26 @@ def read(environment: Mapping[str, str] = os.environ) -> Settings:
                 valid = field.metadata["valid"]
                 raise WeftError(f"{name}={text!r} is not valid. It must be {valid}.") from None
     return Settings(**values)
+
+
+def check_tls(chosen: Settings) -> None:
+    """Raises WeftError if it is on, and the other settings or this build don't allow that."""
+    if not chosen.tls:
+        return
+    from jax_plugins.weft import _native
+    from weft_coordinator import tls
+
+    if not chosen.token:
+        raise WeftError(tls.NEEDS_TOKEN)
+    if chosen.transport == "rdma":
+        raise WeftError(
+            "WEFT_TLS=on, but WEFT_TRANSPORT=rdma, and RDMA is not encrypted. Unset "
+            "WEFT_TRANSPORT, and hosts will use TCP."
+        )
+    try:
+        _native.load_tls()
+    except RuntimeError as error:
+        raise WeftError(f"WEFT_TLS=on, but {error}") from None
 
 
 def is_set(name: str, environment: Mapping[str, str] = os.environ) -> bool:

@@ -35,6 +35,12 @@ bool Channel::Push(const Tag& tag, const std::string& label, Send& send) {
     backlog_.erase(backlog_.begin(), backlog_.begin() + sent);
     return sent > 0;
   }
+  if (out_flushing_) {
+    send.complete = link_->Flush();
+    out_flushing_ = !send.complete;
+    return send.complete;
+  }
+  if (!link_->Flush()) return false;
   if (out_head_.empty() && out_left_ == 0) {
     out_left_ = std::min(send.Allowed(), kMaxFramePayload);
     if (out_left_ == 0 && send.size > 0) return false;
@@ -52,7 +58,10 @@ bool Channel::Push(const Tag& tag, const std::string& label, Send& send) {
   out_head_ = out_head_.subspan(of_head);
   out_left_ -= sent - of_head;
   send.done += sent - of_head;
-  send.complete = out_head_.empty() && send.done == send.size;
+  if (out_head_.empty() && send.done == send.size) {
+    send.complete = link_->flushed();
+    out_flushing_ = !send.complete;
+  }
   Count(bytes_sent_, sent - of_head);
   return sent > 0;
 }
@@ -62,6 +71,7 @@ void Channel::AbandonSend(const Send& send) {
   backlog_.insert(backlog_.end(), send.data + send.done, send.data + send.done + out_left_);
   out_head_ = {};
   out_left_ = 0;
+  out_flushing_ = false;
 }
 
 bool Channel::FillPrefix(size_t size) {

@@ -53,8 +53,9 @@ class Channel {
   std::vector<std::byte> backlog_;
   std::string out_label_;
   Prefix out_prefix_;
-  Bytes out_head_;       // What is left to send of the header and label,
-  size_t out_left_ = 0;  // and of the payload.
+  Bytes out_head_;             // What is left to send of the header and label,
+  size_t out_left_ = 0;        // and of the payload.
+  bool out_flushing_ = false;  // The link has accepted all of the current message.
 
   Prefix in_prefix_;
   size_t in_prefix_size_ = 0;

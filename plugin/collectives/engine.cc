@@ -175,7 +175,9 @@ void Engine::Sleep() {
   int peer = -1;
   const auto watch = [&](const auto& lines, bool to_send) {
     for (const auto& line : lines) {
-      if (line.channel != nullptr && !WaitsForPeer(*line.next)) continue;
+      const bool is_held_up = line.channel == nullptr || WaitsForPeer(*line.next) ||
+                              (to_send && !line.channel->link().flushed());
+      if (!is_held_up) continue;
       peers.push_back(peer = line.next->peer);
       if (line.channel == nullptr) continue;
       links.emplace_back(peer, &line.channel->link());

@@ -41,6 +41,19 @@ std::string Describe(const Topology& topology, const Stall& a, const Stall& b) {
   return DescribeDisagreement(topology, a.device, a.tag, a.label, b.device, b.tag, b.label);
 }
 
+std::string DescribeNetworksFault(const std::string& here, const std::string& there,
+                                  const char* connection, const LinkError& error) {
+  if (IsDamage(error)) {
+    const bool was_sent = error.kind() == LinkError::Kind::kRejected;
+    return Cat("data from ", was_sent ? here : there, " to ", was_sent ? there : here,
+               " was damaged on their ", connection, ": ", error.what(),
+               ". Check the adapters, cables and switches between these hosts.");
+  }
+  return Cat("the ", connection, " between ", here, " and ", there,
+             " broke while both were alive: ", error.what(),
+             ". Look for a NAT, a firewall or a proxy between these hosts.");
+}
+
 }  // namespace
 
 std::optional<std::string> FindDeadlock(const Stalls& stalls, const Topology& topology) {
@@ -88,8 +101,27 @@ std::string DescribeDisagreement(const Topology& topology, int first, const Tag&
              ". Every process must run the same programs in the same order.");
 }
 
+bool IsDamage(const LinkError& error) {
+  return error.kind() == LinkError::Kind::kDamaged || error.kind() == LinkError::Kind::kRejected;
+}
+
+bool IsNetworksFault(const LinkError& error) {
+  using enum LinkError::Kind;
+  return IsDamage(error) || error.kind() == kBroken || error.kind() == kCut;
+}
+
+std::string DescribeLoss(const Topology& topology, int device, int peer, const LinkError& error) {
+  if (!IsNetworksFault(error)) return DescribeLoss(topology, topology.owner(peer), error);
+  return DescribeNetworksFault(topology.DescribeDevice(device), topology.DescribeDevice(peer),
+                               "TCP link", error);
+}
+
 std::string DescribeLoss(const Topology& topology, int process, const LinkError& error) {
   using enum LinkError::Kind;
+  if (IsNetworksFault(error)) {
+    return DescribeNetworksFault(topology.DescribeProcess(topology.self()),
+                                 topology.DescribeProcess(process), "control connection", error);
+  }
   const char* advice = error.kind() == kClosed   ? ". It probably crashed: see its log."
                        : error.kind() == kSilent ? ". Check its host and the network."
                                                  : ".";

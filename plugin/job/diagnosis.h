@@ -24,8 +24,15 @@ std::string DescribeDisagreement(const Topology& topology, int first, const Tag&
                                  const std::string& first_label, int second, const Tag& second_tag,
                                  const std::string& second_label);
 
-// The cause of a failure when a process's connection has ended, as `error` says.
+// Whether `error` says that the network failed a connection, and the peer did nothing wrong.
+bool IsNetworksFault(const LinkError& error);
+// Whether it did so by changing bytes, in either direction.
+bool IsDamage(const LinkError& error);
+
+// The cause of a failure when a connection with a process has ended, as `error` says.
 std::string DescribeLoss(const Topology& topology, int process, const LinkError& error);
+// The same for the link between a device of this process and `peer`.
+std::string DescribeLoss(const Topology& topology, int device, int peer, const LinkError& error);
 
 // The cause of a failure when a process sends no heartbeats.
 std::string DescribeSilence(const Topology& topology, int process);

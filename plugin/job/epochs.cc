@@ -4,10 +4,9 @@
 
 namespace weft {
 
-Epochs::Epochs(std::unique_ptr<Listener> listener, const Keys& keys)
+Epochs::Epochs(std::unique_ptr<Listener> listener, const Security& security)
     : listener_(std::move(listener)) {
-  listener_->Start(keys,
-                   [this](const Hello& hello, Fd socket) { Answer(hello, std::move(socket)); });
+  listener_->Start(security, std::bind_front(&Epochs::Answer, this));
 }
 
 std::shared_ptr<Node> Epochs::current() const {
@@ -18,30 +17,30 @@ std::shared_ptr<Node> Epochs::current() const {
 void Epochs::Begin(std::shared_ptr<Node> node) {
   std::unique_lock lock(mutex_);
   std::swap(current_, node);
-  std::vector<std::pair<Hello, Fd>> early = std::exchange(early_, {});
+  std::vector<std::pair<Hello, ConnectionPtr>> early = std::exchange(early_, {});
   lock.unlock();
-  for (auto& [hello, socket] : early) {
+  for (auto& [hello, connection] : early) {
     try {
-      Answer(hello, std::move(socket));
+      Answer(hello, std::move(connection));
     } catch (...) {
       Log(LogLevel::kInfo, "dropped an incoming connection: ", CurrentError().what());
     }
   }
 }
 
-void Epochs::Answer(const Hello& hello, Fd socket) {
+void Epochs::Answer(const Hello& hello, ConnectionPtr connection) {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Node> node = current_;
   const bool is_status = hello.purpose == Purpose::kStatus;
   if (!is_status && (!node || hello.epoch > node->topology().epoch())) {
-    early_.emplace_back(hello, std::move(socket));
+    early_.emplace_back(hello, std::move(connection));
     return;
   }
   lock.unlock();
   if (node && (is_status || hello.epoch == node->topology().epoch())) {
-    node->Answer(hello, std::move(socket));
+    node->Answer(hello, std::move(connection));
   } else if (is_status) {
-    SendStatus(socket, {});
+    SendStatus(*connection, {});
   }
 }
 

@@ -15,7 +15,7 @@ class Epochs {
  public:
   explicit Epochs(std::shared_ptr<Node> only) : current_(std::move(only)) {}
   // Answers calls from now on, and has no node until the first `Begin`.
-  Epochs(std::unique_ptr<Listener> listener, const Keys& keys);
+  Epochs(std::unique_ptr<Listener> listener, const Security& security);
 
   std::shared_ptr<Node> current() const;
 
@@ -23,12 +23,12 @@ class Epochs {
   void Begin(std::shared_ptr<Node> node);
 
  private:
-  void Answer(const Hello& hello, Fd socket);
+  void Answer(const Hello& hello, ConnectionPtr connection);
 
   mutable std::mutex mutex_;
   std::shared_ptr<Node> current_;
   // From peers that have reached an epoch before this process has.
-  std::vector<std::pair<Hello, Fd>> early_;
+  std::vector<std::pair<Hello, ConnectionPtr>> early_;
   std::unique_ptr<Listener> listener_;  // Last, since its thread uses all the rest.
 };
 

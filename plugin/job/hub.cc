@@ -4,7 +4,6 @@
 #include "job/blame.h"
 #include "job/diagnosis.h"
 #include "transport/link.h"
-#include "transport/socket.h"
 
 namespace weft {
 namespace {
@@ -35,22 +34,22 @@ Hub::~Hub() {
     std::lock_guard lock(mutex_);
     stopping_ = true;
   }
-  waker_.Wake();
+  waker_->Wake();
   thread_.join();
 }
 
-void Hub::Admit(int process, Fd socket) {
+void Hub::Admit(int process, ConnectionPtr connection) {
   std::lock_guard lock(mutex_);
   Member& member = members_.at(process);
   if (std::exchange(member.admitted, true)) return;
-  member.stream.emplace(std::move(socket));
+  member.stream.emplace(std::move(connection), waker_);
   member.heard = Clock::now();
   for (const Notice& notice : missed_) member.stream->Post(notice);
   if (++admitted_ == topology_.num_processes()) {
     missed_.clear();
     if (!failed_) Announce(notice::Formed{});
   }
-  waker_.Wake();
+  waker_->Wake();
 }
 
 bool Hub::WaitUntilAlone(Duration limit) {
@@ -69,7 +68,7 @@ void Hub::Outlive(Duration limit) {
     std::lock_guard lock(mutex_);
     Announce(notice::Closing{.urgent = true});
   }
-  waker_.Wake();
+  waker_->Wake();
   WaitUntilAlone(kExitLimit);
 }
 
@@ -79,19 +78,20 @@ void Hub::Run() {
   for (Time next_beat = Clock::now();;) {
     fds.clear();
     for (const Member& member : members_) {
-      const short events = member.stream && member.stream->has_output() ? POLLIN | POLLOUT : POLLIN;
-      fds.push_back({member.stream ? member.stream->socket().get() : -1, events, 0});
+      fds.push_back(member.stream ? member.stream->Watch() : pollfd{-1, 0, 0});
     }
-    fds.push_back({waker_.fd(), POLLIN, 0});
+    fds.push_back({waker_->fd(), POLLIN, 0});
     lock.unlock();
     std::this_thread::sleep_for(kPausePerProcess * members_.size());
     const auto wait = std::chrono::ceil<std::chrono::milliseconds>(next_beat - Clock::now());
     poll(fds.data(), fds.size(), std::max<int>(wait.count(), 0));
-    waker_.Clear();
+    waker_->Clear();
     lock.lock();
     const bool due = Clock::now() >= next_beat;
     for (size_t process = 0; process < members_.size(); ++process) {
-      if (fds[process].revents != 0 || due || stopping_) Serve(process, due);
+      const std::optional<NoticeStream>& stream = members_[process].stream;
+      const bool has_news = fds[process].revents != 0 || (stream && stream->has_news());
+      if (has_news || due || stopping_) Serve(process, due);
     }
     if (stopping_) {
       for (size_t process = 0; process < members_.size(); ++process) Serve(process, false);
@@ -112,11 +112,15 @@ void Hub::Serve(int process, bool check_health) {
     while (std::optional<Notice> notice = member.stream->Next())
       Handle(process, *std::move(notice));
     member.stream->Flush();
-    if (check_health) CheckNotSilent(member.stream->socket());
+    if (check_health) member.stream->CheckHealth();
   } catch (...) {
+    const LinkError error = CurrentLinkError();
+    const std::string cause = DescribeLoss(topology_, process, error);
+    if (IsNetworksFault(error) && !member.left) Fail({Code::kUnavailable, cause});
+    member.stream->TryToFlush();
     member.stream.reset();
     member.stalls.clear();
-    Lose(process, Code::kUnavailable, DescribeLoss(topology_, process, CurrentLinkError()));
+    Lose(process, Code::kUnavailable, cause);
     member_gone_.notify_all();
   }
 }

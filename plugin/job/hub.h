@@ -18,8 +18,8 @@ class Hub {
   Hub(const Topology& topology, Duration timeout);
   ~Hub();
 
-  // Takes a process's authenticated control connection.
-  void Admit(int process, Fd socket);
+  // Takes a process's control connection.
+  void Admit(int process, ConnectionPtr connection);
 
   // Whether every other process has exited within `limit`. A failed job doesn't wait for silent
   // ones.
@@ -49,7 +49,7 @@ class Hub {
 
   const Topology& topology_;
   const Duration timeout_;
-  Waker waker_;
+  const std::shared_ptr<Waker> waker_ = std::make_shared<Waker>();
   std::mutex mutex_;
   std::condition_variable member_gone_;
   std::vector<Member> members_;

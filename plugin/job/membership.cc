@@ -4,7 +4,6 @@
 #include "base/thread.h"
 #include "job/diagnosis.h"
 #include "transport/link.h"
-#include "transport/socket.h"
 
 namespace weft {
 namespace {
@@ -31,13 +30,13 @@ void Membership::Disconnect() {
     std::lock_guard lock(mutex_);
     stopping_ = true;
   }
-  waker_.Wake();
+  waker_->Wake();
   if (thread_.joinable()) thread_.join();
 }
 
-void Membership::Connect(Fd socket) {
+void Membership::Connect(ConnectionPtr connection) {
   std::lock_guard lock(mutex_);
-  hub_.emplace(std::move(socket));
+  hub_.emplace(std::move(connection), waker_);
   for (const auto& [process, cause] : lost_) {
     if (topology_.process(process).absence.empty()) hub_->Post(notice::Lost{process, cause});
   }
@@ -68,7 +67,7 @@ void Membership::Publish(const Notice& notice) {
   std::lock_guard lock(mutex_);
   if (hub_ && (!failure_ || std::holds_alternative<notice::Closing>(notice))) {
     hub_->Post(notice);
-    waker_.Wake();
+    waker_->Wake();
   }
   Apply(notice, false);
 }
@@ -115,27 +114,33 @@ void Membership::Run() {
         heard_ = Clock::now();
         Apply(*notice, true);
       }
+      WarnOfClosing();
       if (Clock::now() >= next_beat) {
         next_beat = Clock::now() + kBeatInterval;
-        CheckNotSilent(hub_->socket());
+        hub_->CheckHealth();
         notice::Beat beat;
         for (const auto& [device, stall] : stalls_) beat.stalls.push_back(stall);
         if (!hub_->has_output()) hub_->Post(beat);
       }
       hub_->Flush();
       changed_.notify_all();
-      const short events = hub_->has_output() ? POLLIN | POLLOUT : POLLIN;
-      pollfd fds[] = {{hub_->socket().get(), events, 0}, {waker_.fd(), POLLIN, 0}};
+      pollfd fds[] = {hub_->Watch(), {waker_->fd(), POLLIN, 0}};
       lock.unlock();
       const auto wait = std::chrono::ceil<std::chrono::milliseconds>(next_beat - Clock::now());
       poll(fds, 2, std::max<int>(wait.count(), 0));
-      if (fds[1].revents != 0) waker_.Clear();
+      if (fds[1].revents != 0) waker_->Clear();
       lock.lock();
     }
   } catch (...) {
     const int hub = topology_.hub();
-    const std::string cause = DescribeLoss(topology_, hub, CurrentLinkError());
-    if (!left_.contains(hub)) {
+    const LinkError error = CurrentLinkError();
+    const std::string cause = DescribeLoss(topology_, hub, error);
+    if (IsNetworksFault(error)) {
+      const notice::Failure failure{Code::kUnavailable, cause};
+      hub_->Post(failure);
+      hub_->TryToFlush();
+      Apply(failure, true);
+    } else if (!left_.contains(hub)) {
       Apply(topology_.recoverable() ? Notice(notice::Lost{hub, cause})
                                     : notice::Failure{Code::kUnavailable, cause},
             true);
@@ -143,6 +148,19 @@ void Membership::Run() {
   }
   hub_.reset();
   changed_.notify_all();
+}
+
+// JAX aborts this process the moment that process 0 dies, before a second call could tell a death
+// from a reset.
+void Membership::WarnOfClosing() {
+  const std::optional<LinkError> fault = hub_->fault();
+  const bool is_closed = fault && fault->kind() == LinkError::Kind::kClosed;
+  if (!std::exchange(was_closed_, is_closed) && is_closed && !topology_.recoverable() &&
+      !failure_ && !left_.contains(topology_.hub())) {
+    Log(LogLevel::kError, topology_.DescribeProcess(topology_.hub()),
+        " closed its connection, or the network did. If JAX now aborts this process, see the log "
+        "of that one.");
+  }
 }
 
 std::optional<Error> Membership::failure() const {
@@ -211,6 +229,11 @@ std::optional<Blame> Membership::BlameFor(int device) const {
 bool Membership::HubIsSilent() const {
   std::lock_guard lock(mutex_);
   return hub_ && Clock::now() - heard_ > kSilentAfter;
+}
+
+bool Membership::HearsHub() const {
+  std::lock_guard lock(mutex_);
+  return hub_ && Clock::now() - heard_ <= kSilentAfter;
 }
 
 void Membership::NoteError() {

@@ -25,7 +25,7 @@ class Membership {
   ~Membership() { Disconnect(); }
 
   // Starts talking to the hub. A job of one process has none.
-  void Connect(Fd socket);
+  void Connect(ConnectionPtr connection);
 
   // Stops, once what was posted is on its way.
   void Disconnect();
@@ -59,6 +59,8 @@ class Membership {
   void ClearStall(int device);
   std::optional<Blame> BlameFor(int device) const;
   bool HubIsSilent() const;
+  // Whether the hub would have told this process of a death.
+  bool HearsHub() const;
 
   // A device says when it gives its program an error. A program that has had none may not know
   // that the job has failed.
@@ -75,13 +77,14 @@ class Membership {
 
  private:
   void Run();
+  void WarnOfClosing();
   void Apply(const Notice& notice, bool from_hub);
   void Publish(const Notice& notice);
 
   const Topology& topology_;
   const std::function<void()> wake_;
   std::atomic<uint64_t> news_{0};
-  Waker waker_;
+  const std::shared_ptr<Waker> waker_ = std::make_shared<Waker>();
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
@@ -98,6 +101,7 @@ class Membership {
   Ending ending_ = Ending::kRunning;
   Closing closing_ = Closing::kNo;
   bool formed_ = false;
+  bool was_closed_ = false;
   Time knows_until_;
   bool stopping_ = false;
   std::thread thread_;

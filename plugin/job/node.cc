@@ -1,6 +1,7 @@
 #include "job/node.h"
 
 #include "job/diagnosis.h"
+#include "transport/tcp/checked.h"
 
 namespace weft {
 namespace {
@@ -32,16 +33,20 @@ Node::Node(Topology topology, std::unique_ptr<Listener> listener, Fabric::Option
   }
   if (listener_ == nullptr) return;
   CallHub();
-  listener_->Start(options.keys,
-                   [this](const Hello& hello, Fd socket) { Answer(hello, std::move(socket)); });
+  listener_->Start(options.security, std::bind_front(&Node::Answer, this));
 }
 
 void Node::CallHub() {
   const int self = topology_.self(), hub = topology_.hub();
   if (hub_) {
     auto [mine, hubs] = SocketPair();
-    hub_->Admit(self, std::move(hubs));
-    membership_.Connect(std::move(mine));
+    const auto connection = [](Fd& socket) {
+      ConnectionPtr made = MakeCheckedConnection(std::move(socket));
+      made->Settle();
+      return made;
+    };
+    hub_->Admit(self, connection(hubs));
+    membership_.Connect(connection(mine));
   }
   if (self == hub) return;
   const DeadlineCheck limit = GiveUpAfter(kHubLimit);
@@ -97,13 +102,14 @@ void Node::Linger(Duration limit, Duration grace) {
   if (hub_) hub_->Outlive(limit);
 }
 
-void Node::Answer(const Hello& hello, Fd socket) {
-  if (hello.purpose == Purpose::kLink) {
-    fabric_.Answer(hello, std::move(socket));
+void Node::Answer(const Hello& hello, ConnectionPtr connection) {
+  if (hello.purpose == Purpose::kLink || hello.purpose == Purpose::kResume) {
+    fabric_.Answer(hello, std::move(connection));
   } else if (hello.purpose == Purpose::kControl && hub_) {
-    hub_->Admit(hello.from, std::move(socket));
+    fabric_.Adopt(*connection, hello, hello.from);
+    hub_->Admit(hello.from, std::move(connection));
   } else if (hello.purpose == Purpose::kStatus) {
-    SendStatus(socket, Status());
+    SendStatus(*connection, Status());
   }
 }
 

@@ -27,8 +27,8 @@ class Node {
 
   // Throws if it can't be reached, unless the job outlives its processes.
   void CallHub();
-  // Takes an authenticated connection.
-  void Answer(const Hello& hello, Fd socket);
+  // Takes a connection from the listener.
+  void Answer(const Hello& hello, ConnectionPtr connection);
 
   const Topology& topology() const { return topology_; }
   const Fabric& fabric() const { return fabric_; }

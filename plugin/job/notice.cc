@@ -3,7 +3,6 @@
 #include <cstring>
 
 #include "job/codec.h"
-#include "transport/socket.h"
 
 namespace weft {
 
@@ -69,6 +68,15 @@ Notice Decode(Bytes bytes) {
   return notice;
 }
 
+NoticeStream::NoticeStream(ConnectionPtr connection, std::shared_ptr<Waker> waker)
+    : connection_(std::move(connection)) {
+  connection_->wire()->SetWaker(std::move(waker));
+}
+
+pollfd NoticeStream::Watch() const {
+  return connection_->wire()->Watch(has_output() ? POLLIN | POLLOUT : POLLIN);
+}
+
 void NoticeStream::Post(const Notice& notice) {
   const std::vector<std::byte> body = Encode(notice);
   const uint32_t size = body.size();
@@ -78,7 +86,15 @@ void NoticeStream::Post(const Notice& notice) {
 }
 
 void NoticeStream::Flush() {
-  output_.erase(output_.begin(), output_.begin() + SendSome(socket_, output_));
+  output_.erase(output_.begin(), output_.begin() + connection_->Send({}, output_));
+}
+
+void NoticeStream::TryToFlush() {
+  try {
+    Flush();
+  } catch (const LinkError&) {
+    // The peer will learn of it by the connection's end.
+  }
 }
 
 std::optional<Notice> NoticeStream::Next() {
@@ -94,7 +110,7 @@ std::optional<Notice> NoticeStream::Next() {
       }
     }
     std::byte more[4096];
-    const size_t got = ReceiveSome(socket_, more);
+    const size_t got = connection_->Read(more);
     if (got == 0) return std::nullopt;
     input_.insert(input_.end(), more, more + got);
   }

@@ -10,7 +10,7 @@
 #include "base/error.h"
 #include "base/types.h"
 #include "collectives/frame.h"
-#include "transport/fd.h"
+#include "transport/connection.h"
 
 namespace weft {
 
@@ -89,20 +89,29 @@ std::vector<std::byte> Encode(Notice notice);
 // Throws LinkError on anything that Encode could not have made.
 Notice Decode(Bytes bytes);
 
-// Notices over a socket. No call blocks. Flush and Next throw LinkError when the connection ends.
+// Notices over a connection. No call blocks. Flush and Next throw LinkError when the connection
+// ends.
 class NoticeStream {
  public:
-  explicit NoticeStream(Fd socket) : socket_(std::move(socket)) {}
+  // `waker` tells of what polling can't show: the end of a wait for a new socket.
+  NoticeStream(ConnectionPtr connection, std::shared_ptr<Waker> waker);
 
-  const Fd& socket() const { return socket_; }
-  bool has_output() const { return !output_.empty(); }
+  bool has_output() const { return !output_.empty() || !connection_->flushed(); }
+  pollfd Watch() const;
+  // Whether Next has something to give or to throw, whatever polling shows.
+  bool has_news() const { return connection_->wire()->has_news(); }
+  // Why its connection is being resumed, if it is.
+  std::optional<LinkError> fault() const { return connection_->wire()->fault(); }
+  void CheckHealth() { connection_->CheckHealth(); }
 
   void Post(const Notice& notice);
   void Flush();
   std::optional<Notice> Next();
+  // Sends what it can at once, on a connection that may be of no more use.
+  void TryToFlush();
 
  private:
-  Fd socket_;
+  ConnectionPtr connection_;
   std::vector<std::byte> output_;
   std::vector<std::byte> input_;
 };

@@ -21,26 +21,28 @@ RankStatus MakeRankStatus(int device, int lane, EngineStatus engine, const Stall
   return rank;
 }
 
-void SendStatus(const Fd& socket, NodeStatus status) {
+void SendStatus(Connection& connection, NodeStatus status) {
   Encoder encoder;
   encoder.Write(status);
   const std::vector<std::byte> bytes = encoder.Finish();
   const DeadlineCheck check_deadline = GiveUpAfter(kSendLimit);
-  SendAll(socket, BytesOf(static_cast<uint32_t>(bytes.size())), check_deadline);
-  SendAll(socket, bytes, check_deadline);
+  connection.SendAll(BytesOf(static_cast<uint32_t>(bytes.size())), check_deadline);
+  connection.SendAll(bytes, check_deadline);
 }
 
-NodeStatus QueryStatus(const std::string& address, int port, const Keys& keys, Duration limit) {
+NodeStatus QueryStatus(const std::string& address, int port, const Security& security,
+                       Duration limit) {
   const DeadlineCheck check_deadline = GiveUpAfter(limit);
-  const Fd socket = Call([&] { return ConnectTcp(address, port, check_deadline); },
-                         {.purpose = Purpose::kStatus}, keys, check_deadline);
+  Hello hello{.purpose = Purpose::kStatus};
+  const ConnectionPtr connection = Call([&] { return ConnectTcp(address, port, check_deadline); },
+                                        hello, security, check_deadline);
   uint32_t size;
-  ReceiveAll(socket, MutableBytesOf(size), check_deadline);
+  connection->ReceiveAll(MutableBytesOf(size), check_deadline);
   if (size > kMaxStatusSize) {
     throw LinkError(LinkError::Kind::kProtocol, "sent a status of ", size, " bytes");
   }
   std::vector<std::byte> bytes(size);
-  ReceiveAll(socket, bytes, check_deadline);
+  connection->ReceiveAll(bytes, check_deadline);
   Decoder decoder(bytes, "status");
   NodeStatus status = decoder.Next<NodeStatus>();
   decoder.Finish();

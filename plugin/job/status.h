@@ -7,7 +7,7 @@
 
 #include "collectives/engine_status.h"
 #include "job/notice.h"
-#include "transport/listener.h"
+#include "transport/admission.h"
 
 namespace weft {
 
@@ -31,9 +31,10 @@ struct NodeStatus {
 RankStatus MakeRankStatus(int device, int lane, EngineStatus engine, const Stall& stall);
 
 // Answers a caller of QueryStatus.
-void SendStatus(const Fd& socket, NodeStatus status);
+void SendStatus(Connection& connection, NodeStatus status);
 // Asks a process of a running job. Throws LinkError.
-NodeStatus QueryStatus(const std::string& address, int port, const Keys& keys, Duration limit);
+NodeStatus QueryStatus(const std::string& address, int port, const Security& security,
+                       Duration limit);
 
 // For job/codec.h. The names are public: they are the keys of weft.status().
 

@@ -140,8 +140,21 @@ void Watchdog::AwaitNews(Duration limit, const std::function<bool()>& enough) {
 }
 
 void Watchdog::Lost(int peer, const LinkError& error) {
-  // The peer may have gone only because another did. The hub knows who was first.
   const int process = topology_.owner(peer);
+  if (error.kind() == LinkError::Kind::kCut) {
+    // The link has tried for long enough that the hub would have told of a death, or of silence.
+    CheckNews();
+    const std::optional<Blame> blame = FindBlame();
+    const bool is_silent = blame && blame->silent && topology_.owner(blame->culprit) == process;
+    if (is_silent || !membership_.HearsHub() || membership_.HasLeft(process)) {
+      Lost(peer, LinkError::Closed());
+    }
+  }
+  if (IsNetworksFault(error)) {
+    Fail(Error(IsDamage(error) ? Code::kDataLoss : Code::kUnavailable,
+               DescribeLoss(topology_, device_, peer, error)));
+  }
+  // The peer may have gone only because another did. The hub knows who was first.
   AwaitNews(kNewsDelay, [&] { return membership_.HasLeft(process); });
   if (membership_.HasLeft(process)) Deserted(process);
   if (topology_.recoverable()) {

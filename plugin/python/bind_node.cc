@@ -6,6 +6,7 @@
 #include "job/diagnosis.h"
 #include "python/bindings.h"
 #include "transport/rdma.h"
+#include "transport/tls.h"
 
 namespace weft::python {
 namespace {
@@ -121,17 +122,29 @@ void BindNode(nb::module_& module) {
       },
       WithoutGil());
 
+  module.def("load_tls", &LoadTls);
   nb::class_<Endpoint>(module, "Endpoint")
       .def(nb::init<>())
+      .def_rw("tls", &Endpoint::tls)
+      .def_rw("checksum", &Endpoint::checksum)
       .def("listen",
            [](Endpoint& self, const std::string& address, int first_port, int last_port,
               const std::string& unix_name) {
              self.listener = std::make_unique<Listener>(address, first_port, last_port, unix_name);
              return self.listener->port();
            })
-      .def("open_rdma", [](Endpoint& self, const std::string& choice, const std::string& address) {
-        return (self.rdma = OpenRdmaPort(choice, address))->name();
-      });
+      .def_prop_ro("rdma_reason",
+                   [](const Endpoint& self) { return self.rdma ? self.rdma->choice().reason : ""; })
+      .def(
+          "open_rdma",
+          [](Endpoint& self, const std::string& choice, const std::string& address, int local_index,
+             uint8_t traffic_class, uint8_t service_level, std::optional<uint16_t> partition_key) {
+            const rdma::Options options{choice, traffic_class, service_level, partition_key};
+            return (self.rdma = OpenRdmaPort(options, address, local_index))->choice().name();
+          },
+          nb::arg("choice"), nb::arg("address"), nb::arg("local_index") = 0,
+          nb::arg("traffic_class") = 0, nb::arg("service_level") = 0,
+          nb::arg("partition_key") = nb::none());
 
   nb::class_<Process>(module, "Process")
       .def("__init__",
@@ -159,7 +172,7 @@ void BindNode(nb::module_& module) {
           "__init__",
           [](NodeHandle* self, std::vector<Process> processes, int index, Endpoint& endpoint,
              const nb::bytes& keys, std::optional<Transport> forced, Duration timeout) {
-            const Fabric::Options options{ToKeys(keys), forced, endpoint.rdma};
+            const Fabric::Options options = ToOptions(endpoint, keys, forced);
             nb::gil_scoped_release released;
             new (self) NodeHandle{std::make_shared<Epochs>(
                 std::make_shared<Node>(Topology(std::move(processes), index),

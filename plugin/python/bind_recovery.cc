@@ -25,17 +25,17 @@ std::optional<bool> VoteInterruptibly(Vote& vote, bool flag) {
 }  // namespace
 
 void BindRecovery(nb::module_& module, nb::class_<NodeHandle>& node) {
-  node.def_static(
-          "answering",
-          [](Endpoint& endpoint, const nb::bytes& keys) {
-            return NodeHandle{std::make_shared<Epochs>(std::move(endpoint.listener), ToKeys(keys))};
-          })
+  node.def_static("answering",
+                  [](Endpoint& endpoint, const nb::bytes& keys) {
+                    return NodeHandle{std::make_shared<Epochs>(std::move(endpoint.listener),
+                                                               ToOptions(endpoint, keys).security)};
+                  })
       .def(
           "begin_epoch",
           [](const NodeHandle& self, uint32_t epoch, std::vector<Process> processes, int index,
              const Endpoint& endpoint, const nb::bytes& keys, std::optional<Transport> forced,
              Duration timeout) {
-            const Fabric::Options options{ToKeys(keys), forced, endpoint.rdma};
+            const Fabric::Options options = ToOptions(endpoint, keys, forced);
             const nb::gil_scoped_release released;
             self.epochs->Begin(std::make_shared<Node>(Topology(std::move(processes), index, epoch),
                                                       nullptr, options, timeout));

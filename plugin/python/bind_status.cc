@@ -40,12 +40,12 @@ nb::object ToPython(T& value) {
   }
 }
 
-nb::object AskForStatus(const std::string& address, int port, const Keys& keys, Duration limit,
-                        nb::handle error_type) {
+nb::object AskForStatus(const std::string& address, int port, const Security& security,
+                        Duration limit, nb::handle error_type) {
   NodeStatus status;
   try {
     nb::gil_scoped_release released;
-    status = QueryStatus(address, port, keys, limit);
+    status = QueryStatus(address, port, security, limit);
   } catch (const Error&) {
     const LinkError error = CurrentLinkError();
     const nb::object raised = error_type(ToStr(error.what()));
@@ -86,6 +86,12 @@ nb::list DescribeRdmaPorts(const std::string& address) {
     port["link_layer"] = info.link_layer;
     port["mtu"] = info.mtu;
     port["gids"] = gids;
+    port["numa_node"] = info.node < 0 ? nb::none() : nb::cast(info.node);
+    nb::list keys;
+    for (const uint16_t key : info.partition_keys) {
+      if ((key & ~rdma::kFullMember) != 0) keys.append(rdma::PartitionText(key));
+    }
+    port["partition_keys"] = keys;
     port["problem"] = problem.empty() ? nb::none() : ToStr(problem);
     ports.append(port);
   }
@@ -109,14 +115,22 @@ void BindStatus(nb::module_& module) {
       .value("TIMED_OUT", LinkError::Kind::kTimedOut)
       .value("UNREACHABLE", LinkError::Kind::kUnreachable)
       .value("PROTOCOL", LinkError::Kind::kProtocol)
-      .value("OTHER", LinkError::Kind::kOther);
+      .value("OTHER", LinkError::Kind::kOther)
+      .value("DAMAGED", LinkError::Kind::kDamaged)
+      .value("REJECTED", LinkError::Kind::kRejected)
+      .value("BROKEN", LinkError::Kind::kBroken)
+      .value("CUT", LinkError::Kind::kCut);
   const nb::handle error_type =
       PyErr_NewException("jax_plugins.weft._native.LinkError", PyExc_RuntimeError, nullptr);
   module.attr("LinkError") = error_type;
-  module.def("query_status", [error_type](const std::string& address, int port,
-                                          const nb::bytes& keys, Duration limit) {
-    return AskForStatus(address, port, ToKeys(keys), limit, error_type);
-  });
+  module.def(
+      "query_status",
+      [error_type](const std::string& address, int port, const nb::bytes& keys, Duration limit,
+                   bool tls) {
+        return AskForStatus(address, port, {ToKeys(keys), tls}, limit, error_type);
+      },
+      nb::arg("address"), nb::arg("port"), nb::arg("keys"), nb::arg("limit"),
+      nb::arg("tls") = false);
 
   nb::enum_<ProcessState>(module, "ProcessState")
       .value("gone", ProcessState::kGone)

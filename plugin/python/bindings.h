@@ -28,6 +28,8 @@ struct NodeHandle {
 struct Endpoint {
   std::unique_ptr<Listener> listener;
   std::shared_ptr<RdmaPort> rdma;
+  bool tls = false;
+  bool checksum = true;
 };
 
 // Python holds plain shared_ptrs. One made by nanobind would take the GIL in its destructor.
@@ -62,6 +64,11 @@ inline Keys ToKeys(const nb::bytes& bytes) {
   if (bytes.size() != sizeof(keys)) throw Error(Code::kInvalidArgument, "keys are 64 bytes");
   std::memcpy(&keys, bytes.c_str(), sizeof(keys));
   return keys;
+}
+
+inline Fabric::Options ToOptions(const Endpoint& endpoint, const nb::bytes& keys,
+                                 std::optional<Transport> forced = {}) {
+  return {{ToKeys(keys), endpoint.tls}, forced, endpoint.rdma, endpoint.checksum};
 }
 
 // Calls `work`, and returns the dumps with `name` in their titles that XLA meanwhile wrote to

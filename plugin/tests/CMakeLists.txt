@@ -10,10 +10,12 @@ add_executable(
   cluster.cc
   fake_device.cc
   reference.cc
+  relay.cc
   algorithms_test.cc
   blame_test.cc
   channel_test.cc
   control_test.cc
+  digest_test.cc
   epochs_test.cc
   failure_test.cc
   link_test.cc
@@ -25,6 +27,7 @@ add_executable(
   runtime_test.cc
   scale_test.cc
   status_test.cc
+  wire_test.cc
   listener_test.cc)
 target_link_libraries(weft_tests PRIVATE weft_runtime doctest::doctest)
 target_compile_definitions(weft_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)

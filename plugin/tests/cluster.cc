@@ -7,6 +7,8 @@
 #include <numeric>
 #include <thread>
 
+#include "transport/tls.h"
+
 namespace weft::test {
 namespace {
 
@@ -24,14 +26,39 @@ Transport Network() {
 std::string TestAddress() { return Setting("WEFT_TEST_ADDRESS", "127.0.0.1"); }
 
 std::shared_ptr<RdmaPort> OpenTestPort() {
-  return Network() == Transport::kRdma ? OpenRdmaPort("", TestAddress()) : nullptr;
+  return Network() == Transport::kRdma ? OpenRdmaPort({}, TestAddress()) : nullptr;
 }
 
-Keys TestKeys() {
-  Keys keys;
-  keys.call.fill(std::byte{0x5a});
-  keys.answer.fill(std::byte{0xc3});
-  return keys;
+Security TestSecurity(bool tls) {
+  Security security{.tls = tls};
+  security.keys.call.fill(std::byte{0x5a});
+  security.keys.answer.fill(std::byte{0xc3});
+  return security;
+}
+
+bool HasTls() {
+  static const bool has = [] {
+    const std::string problem = ErrorOf(LoadTls);
+    WARN_MESSAGE(problem.empty(), "skipping the tests of TLS: ", problem);
+    return problem.empty();
+  }();
+  return has;
+}
+
+void SendRaw(const Fd& socket, Bytes data) {
+  REQUIRE_EQ(SendSome(socket, {&data, 1}), data.size());
+}
+
+std::vector<std::byte> ReceiveToEnd(const Fd& socket) {
+  std::vector<std::byte> all;
+  for (const DeadlineCheck check = GiveUpAfter(10s);; std::this_thread::sleep_for(1ms), check()) {
+    try {
+      std::byte piece[4096];
+      all.insert(all.end(), piece, piece + ReceiveSome(socket, piece));
+    } catch (const LinkError&) {
+      return all;
+    }
+  }
 }
 
 std::pair<Fd, Fd> ConnectedSockets() {
@@ -54,15 +81,19 @@ Cluster::Cluster(const Layout& layout, const ClusterOptions& options) {
       const std::string name = Cat("weft-test-", getpid(), "-", names++);
       listeners.push_back(std::make_unique<Listener>(TestAddress(), 0, 0, name));
       ports.push_back(options.rdma(processes.size()));
-      processes.push_back({Cat("host-", host), TestAddress(), listeners.back()->port(), name, host,
-                           ports.back() != nullptr, devices});
+      int port = listeners.back()->port();
+      if (options.relays) {
+        port = relays_.emplace_back(std::make_unique<Relay>(TestAddress(), port))->port();
+      }
+      processes.push_back(
+          {Cat("host-", host), TestAddress(), port, name, host, ports.back() != nullptr, devices});
     }
   }
   if (processes.size() == 1) listeners[0].reset();
   for (size_t i = 0; i < processes.size(); ++i) {
-    nodes_.push_back(std::make_shared<Node>(Topology(processes, i), std::move(listeners[i]),
-                                            Fabric::Options{TestKeys(), options.forced, ports[i]},
-                                            options.timeout));
+    nodes_.push_back(std::make_shared<Node>(
+        Topology(processes, i), std::move(listeners[i]),
+        Fabric::Options{TestSecurity(options.tls), options.forced, ports[i]}, options.timeout));
   }
 }
 

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "job/device_launch.h"
+#include "tests/relay.h"
 
 namespace weft::test {
 
@@ -28,9 +29,14 @@ Transport Network();
 std::string TestAddress();
 // Null unless Network() is RDMA.
 std::shared_ptr<RdmaPort> OpenTestPort();
-Keys TestKeys();
+Security TestSecurity(bool tls = false);
+// Whether this build has it. If not, it says so once.
+bool HasTls();
 // The two ends of a TCP connection.
 std::pair<Fd, Fd> ConnectedSockets();
+// A stranger's two calls. The second returns at the connection's end, and throws if that is late.
+void SendRaw(const Fd& socket, Bytes data);
+std::vector<std::byte> ReceiveToEnd(const Fd& socket);
 
 // For each host, the number of devices in each of its processes.
 using Layout = std::vector<std::vector<int>>;
@@ -42,6 +48,8 @@ struct ClusterOptions {
   std::optional<Transport> forced;
   Duration timeout = 60s;
   std::function<std::shared_ptr<RdmaPort>(int process)> rdma = [](int) { return OpenTestPort(); };
+  bool tls = false;
+  bool relays = false;  // One stands in front of each process's port.
 };
 
 class Cluster {
@@ -52,6 +60,7 @@ class Cluster {
   const Topology& topology() const { return nodes_[0]->topology(); }
   Node& node(int process) { return *nodes_.at(process); }
   std::shared_ptr<Node> shared_node(int process) { return nodes_.at(process); }
+  Relay& relay(int process) { return *relays_.at(process); }
   Node& NodeOf(int device) { return node(topology().owner(device)); }
   std::vector<int> devices() const;
   std::vector<LinkStatus> LinksOf(int device);
@@ -66,6 +75,7 @@ class Cluster {
                                   const std::function<void(Engine&)>& body);
 
  private:
+  std::vector<std::unique_ptr<Relay>> relays_;
   std::vector<std::shared_ptr<Node>> nodes_;
 };
 

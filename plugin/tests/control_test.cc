@@ -2,6 +2,7 @@
 
 #include "job/diagnosis.h"
 #include "tests/reference.h"
+#include "transport/tcp/checked.h"
 
 namespace weft::test {
 namespace {
@@ -70,7 +71,10 @@ TEST_CASE("the advice on a lost process follows the error's kind, whatever its w
 
 TEST_CASE("notices cross a socket unchanged") {
   auto [first, second] = SocketPair();
-  NoticeStream sender(std::move(first)), receiver(std::move(second));
+  ConnectionPtr connection = MakeCheckedConnection(std::move(first));
+  Connection& senders = *connection;
+  NoticeStream sender(std::move(connection), nullptr);
+  NoticeStream receiver(MakeCheckedConnection(std::move(second)), nullptr);
   for (const Notice& notice : EveryNotice()) sender.Post(notice);
   sender.Flush();
   const Stall stall = std::get<notice::Beat>(receiver.Next().value()).stalls.at(0);
@@ -79,7 +83,7 @@ TEST_CASE("notices cross a socket unchanged") {
     CHECK(Same(Encode(receiver.Next().value()), Encode(EveryNotice()[i])));
   }
   CHECK_FALSE(receiver.Next().has_value());
-  SendAll(sender.socket(), BytesOf(uint32_t{kMaxNoticeSize + 1}), GiveUpAfter(10s));
+  senders.SendAll(BytesOf(uint32_t{kMaxNoticeSize + 1}), GiveUpAfter(10s));
   CHECK_THROWS_AS(receiver.Next(), LinkError);
 }
 

@@ -21,7 +21,7 @@ class Survivors {
     const std::string name = Cat("weft-epochs-", getpid(), "-", names++);
     auto listener = std::make_unique<Listener>("127.0.0.1", 0, 0, name);
     processes_[index] = {"host", "127.0.0.1", listener->port(), name, index / 2};
-    epochs[index] = std::make_shared<Epochs>(std::move(listener), TestKeys());
+    epochs[index] = std::make_shared<Epochs>(std::move(listener), TestSecurity());
   }
 
   void Begin(int self, uint32_t epoch, const std::vector<int>& members) {
@@ -30,7 +30,7 @@ class Survivors {
       if (std::ranges::count(members, index) == 0) processes[index].absence = "it is out";
     }
     epochs[self]->Begin(std::make_shared<Node>(Topology(processes, self, epoch), nullptr,
-                                               Fabric::Options{TestKeys(), {}, nullptr}, 60s));
+                                               Fabric::Options{TestSecurity(), {}, nullptr}, 60s));
     epochs[self]->current()->CallHub();
   }
 

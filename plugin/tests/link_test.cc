@@ -10,25 +10,47 @@ void ForEachTransport(const std::function<void(End&, End&)>& body) {
     REQUIRE(a.link->transport() == transport);
     body(a, b);
   }
+  if (Network() == Transport::kTcp && HasTls()) {
+    INFO("TLS");
+    auto [a, b] = MakeTlsEnds();
+    body(a, b);
+  }
 }
 
-// Sends until the link takes no more, and returns what it took.
-Bytes Fill(End& end, size_t step) {
+struct Filled {
+  Bytes accepted;
+  size_t flushed = 0;  // How much it had accepted when Flush was last true.
+};
+
+// Sends until the link takes no more.
+Filled Fill(End& end, size_t step) {
   const Bytes data = Noise(0, 16 << 20);
-  size_t total = 0;
+  size_t total = 0, flushed = 0;
   while (total + step <= data.size()) {
     const size_t sent = end.link->Send({}, data.subspan(total, step));
     if (sent == 0 && total > 0) break;
     if (sent == 0) end.Wait(true, false);
     total += sent;
+    if (end.link->Flush()) flushed = total;
   }
-  return data.first(total);
+  return {data.first(total), flushed};
 }
 
 void CheckArrives(End& end, Bytes expected) {
   Buffer got(expected.size());
   end.Swap({}, got);
   CHECK(Same(got, expected));
+}
+
+// Fills the link, and returns the part that has yet to be read. All of that has been flushed.
+Bytes FillAndFlush(End& sender, End& receiver, size_t step) {
+  const auto [accepted, flushed] = Fill(sender, step);
+  size_t read = 0;
+  for (const DeadlineCheck check = GiveUpAfter(20s); !sender.link->Flush(); check()) {
+    const size_t size = std::min<size_t>(flushed - read, 10'000);
+    CheckArrives(receiver, accepted.subspan(std::exchange(read, read + size), size));
+  }
+  return accepted.subspan(read);
 }
 
 std::string NextReadError(End& end) {
@@ -61,17 +83,17 @@ TEST_CASE("a new link has nothing to read and room to send") {
   });
 }
 
-TEST_CASE("what a full link accepted arrives with no more calls by the sender") {
+TEST_CASE("what a full link has flushed arrives with no more calls by the sender") {
   ForEachTransport([](End& a, End& b) {
     for (const size_t step : {100'003, 1001}) {
-      CheckArrives(b, Fill(a, step));
+      CheckArrives(b, FillAndFlush(a, b, step));
     }
   });
 }
 
 TEST_CASE("a sender sleeps until a late reader makes room") {
   ForEachTransport([](End& a, End& b) {
-    const Bytes data = Noise(0, Fill(a, 65'536).size() + 300'000);
+    const Bytes data = Noise(0, Fill(a, 65'536).accepted.size() + 300'000);
     auto sender = std::async(std::launch::async, [&] { a.Swap(data.last(300'000), {}); });
     std::this_thread::sleep_for(50ms);
     CheckArrives(b, data);
@@ -81,7 +103,7 @@ TEST_CASE("a sender sleeps until a late reader makes room") {
 
 TEST_CASE("the end of a stream comes after all its data, and leaves the other way open") {
   ForEachTransport([](End& a, End& b) {
-    const Bytes accepted = Fill(a, 50'001);
+    const Bytes accepted = FillAndFlush(a, b, 50'001);
     a.link->CloseSend();
     CheckArrives(b, accepted);
     CHECK_EQ(NextReadError(b), "closed its connection");
@@ -94,7 +116,7 @@ TEST_CASE("a peer that has gone is noticed in both directions, after its last da
   for (const Transport transport : {Transport::kShm, Network()}) {
     INFO(std::string(Name(transport)));
     auto [a, b] = MakeEnds(transport);
-    const Bytes accepted = Fill(a, 50'001);
+    const Bytes accepted = FillAndFlush(a, b, 50'001);
     a.link.reset();
     CheckArrives(b, accepted);
     CHECK_EQ(NextReadError(b), "closed its connection");

@@ -5,7 +5,8 @@
 
 #include "tests/reference.h"
 #include "transport/shm/ring_link.h"
-#include "transport/tcp/tcp_link.h"
+#include "transport/tcp/checked.h"
+#include "transport/tls.h"
 
 namespace weft::test {
 
@@ -28,14 +29,16 @@ struct End {
 
   // Sends `out` and fills `in` at the same time, in calls of at most `step` bytes.
   void Swap(Bytes out, MutableBytes in, size_t step = SIZE_MAX) {
-    while (!out.empty() || !in.empty()) {
+    const bool has_sent = !out.empty();
+    while (!out.empty() || !in.empty() || (has_sent && !link->Flush())) {
       const Bytes piece = out.first(std::min(step, out.size()));
       const size_t head = std::min<size_t>(piece.size() / 2, 61);
       const size_t sent = piece.empty() ? 0 : link->Send(piece.first(head), piece.subspan(head));
       const size_t got = in.empty() ? 0 : Take(in.first(std::min(step, in.size())));
       out = out.subspan(sent);
       in = in.subspan(got);
-      if (sent + got == 0) Wait(!out.empty(), !in.empty());
+      const bool to_send = !out.empty() || (has_sent && !link->Flush());
+      if (sent + got == 0 && (to_send || !in.empty())) Wait(to_send, !in.empty());
     }
   }
 
@@ -48,6 +51,28 @@ struct End {
   bool peek = false;
 };
 
+inline ConnectionPtr Settled(ConnectionPtr connection) {
+  while (!connection->Establish()) connection->Await(false, GiveUpAfter(10s));
+  connection->Settle();
+  return connection;
+}
+
+inline std::pair<End, End> MakeTlsEnds(uint64_t records_per_key = kRecordsPerKey) {
+  std::pair<Fd, Fd> sockets = ConnectedSockets();
+  const auto connect = [&](Fd& socket, bool calling) {
+    return Settled(MakeTlsConnection(std::move(socket), {}, calling, records_per_key));
+  };
+  auto other = std::async(std::launch::async, [&] { return connect(sockets.second, false); });
+  End caller{connect(sockets.first, true)};
+  return {std::move(caller), End{other.get()}};
+}
+
+inline std::unique_ptr<Link> MakeNetworkLink(Transport transport, Fd socket) {
+  ConnectionPtr connection = Settled(MakeCheckedConnection(std::move(socket)));
+  if (transport == Transport::kTcp) return connection;
+  return OpenTestPort()->Connect(connection, GiveUpAfter(30s));
+}
+
 inline std::pair<End, End> MakeEnds(Transport transport) {
   End a, b;
   if (transport == Transport::kLocal) {
@@ -58,10 +83,7 @@ inline std::pair<End, End> MakeEnds(Transport transport) {
     b.link = AcceptShmLink(std::move(second), GiveUpAfter(10s));
   } else {
     std::pair<Fd, Fd> sockets = ConnectedSockets();
-    const auto connect = [&](Fd& socket) {
-      return transport == Transport::kTcp ? MakeTcpLink(std::move(socket))
-                                          : OpenTestPort()->Connect(socket, GiveUpAfter(30s));
-    };
+    const auto connect = [&](Fd& socket) { return MakeNetworkLink(transport, std::move(socket)); };
     auto other = std::async(std::launch::async, [&] { return connect(sockets.second); });
     a.link = connect(sockets.first);
     b.link = other.get();

@@ -75,7 +75,7 @@ class ForkedJob {
       throw Error(Code::kInternal, "the other process did not start");
     }
     node_ = std::make_unique<Node>(Topology(processes, self), std::move(listener),
-                                   Fabric::Options{TestKeys(), transport, OpenTestPort()}, 60s);
+                                   Fabric::Options{TestSecurity(), transport, OpenTestPort()}, 60s);
   }
 
   size_t size_;

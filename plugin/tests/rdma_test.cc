@@ -10,7 +10,7 @@ namespace {
 
 // Process 1 is on an adapter that can't reach the others'.
 std::shared_ptr<RdmaPort> OneAstray(int process) {
-  return OpenRdmaPort(process == 1 ? "rxe3" : "", TestAddress());
+  return OpenRdmaPort({process == 1 ? "rxe3" : ""}, TestAddress());
 }
 
 std::vector<std::string> TrySum(Cluster& cluster) {
@@ -38,7 +38,7 @@ TEST_SUITE_BEGIN("rdma" * doctest::skip(Network() != Transport::kRdma));
 
 TEST_CASE("adapters that are down or have no address are skipped") {
   SetLogLevel(LogLevel::kInfo);
-  const std::string chosen = OpenTestPort()->name();
+  const std::string chosen = OpenTestPort()->choice().name();
   SetLogLevel(LogLevel::kWarning);
   const std::vector<rdma::PortInfo> ports = rdma::SurveyPorts();
   REQUIRE_EQ(ports.size(), 4);
@@ -53,7 +53,7 @@ TEST_CASE("adapters that are down or have no address are skipped") {
   CHECK_EQ(own.type, "RoCE v2");
   CHECK_MESSAGE(own.index >= std::ssize(gids), "the table should have a hole");
   CHECK_EQ(chosen, Cat("rxe2:1:", own.index));
-  CHECK_MENTIONS(ErrorOf([] { OpenRdmaPort("rxe0", TestAddress()); }), "rxe0:1 is down");
+  CHECK_MENTIONS(ErrorOf([] { OpenRdmaPort({"rxe0"}, TestAddress()); }), "rxe0:1 is down");
 }
 
 TEST_CASE("hosts that lack RDMA are reached over TCP") {
@@ -70,6 +70,58 @@ TEST_CASE("a failed probe falls back to TCP") {
   for (const LinkStatus& link : cluster.LinksOf(0)) CHECK_EQ(link.transport, "tcp");
 }
 
+TEST_CASE("a failed probe is remembered for the pair of hosts, and holds up no status") {
+  Cluster cluster({{1}, {1, 1}}, {.rdma = [](int process) { return OneAstray(process > 0); }});
+  const auto use = [&](int peer) { CheckCollective(cluster, OpKind::kAllReduce, {0, peer}, 8); };
+  auto first = std::async(std::launch::async, use, 1);
+  int answers = 0;
+  for (; first.wait_for(300ms) == std::future_status::timeout; ++answers) {
+    QueryStatus(TestAddress(), cluster.topology().process(1).port, TestSecurity(), 3s);
+  }
+  CHECK_GT(answers, 1);
+  SetLogLevel(LogLevel::kDebug);
+  use(2);
+  SetLogLevel(LogLevel::kWarning);
+  for (const LinkStatus& link : cluster.LinksOf(0)) CHECK_EQ(link.transport, "tcp");
+}
+
+TEST_CASE("the adapter with the process's address is chosen, and otherwise each in turn") {
+  const auto chosen = [](const std::string& address, int index) {
+    return OpenRdmaPort({}, address, index)->choice().port.device;
+  };
+  for (const int index : {0, 1, 2}) {
+    CHECK_EQ(chosen("10.78.0.1", index), "rxe3");
+    CHECK_EQ(chosen(TestAddress(), index), "rxe2");
+    CHECK_EQ(chosen("127.0.0.1", index), index == 1 ? "rxe3" : "rxe2");
+  }
+}
+
+TEST_CASE("a link has the traffic class, service level and partition that were asked for") {
+  const rdma::Options options{.traffic_class = 106, .service_level = 3, .partition_key = 0x7fff};
+  Cluster cluster(Hosts(2), {.forced = Transport::kRdma,
+                             .rdma = [&](int) { return OpenRdmaPort(options, TestAddress()); }});
+  SetLogLevel(LogLevel::kDebug);
+  CheckCollective(cluster, OpKind::kAllReduce, {0, 1}, 100'000);
+  SetLogLevel(LogLevel::kWarning);
+  CHECK_MENTIONS(ErrorOf([] { OpenRdmaPort({.partition_key = 0x8001}, TestAddress()); }),
+                 "rxe2:1 is not in partition 0x8001 of WEFT_RDMA_PKEY (it has 0xffff)");
+}
+
+TEST_CASE("an RDMA link outlives a reset of its connection") {
+  Cluster cluster(Hosts(2), {.forced = Transport::kRdma, .relays = true});
+  for (int round = 1; round <= 3; ++round) {
+    CheckCollective(cluster, OpKind::kAllReduce, {0, 1}, 100'000);
+    cluster.relay(1).Reset();
+  }
+}
+
+TEST_CASE("with TLS, hosts that have RDMA use TCP") {
+  if (!HasTls()) return;
+  Cluster cluster(Hosts(2), {.tls = true});
+  CheckCollective(cluster, OpKind::kAllReduce, {0, 1}, 8);
+  CHECK_EQ(cluster.LinksOf(0).at(0).transport, "tcp");
+}
+
 TEST_CASE("a failed probe is an error when RDMA is required") {
   Cluster cluster(Hosts(2), {.forced = Transport::kRdma, .rdma = OneAstray});
   const std::vector<std::string> errors = TrySum(cluster);
@@ -82,10 +134,15 @@ TEST_CASE("a failed probe is an error when RDMA is required") {
 TEST_CASE("a write that is never acknowledged is an error") {
   std::pair<Fd, Fd> sockets = ConnectedSockets();
   const Fd kept_open(dup(sockets.second.get()), "a socket");
-  const auto connect = [](Fd& socket) { return OpenTestPort()->Connect(socket, GiveUpAfter(30s)); };
+  const int number = sockets.second.get();
+  const auto connect = [](Fd& socket) {
+    return MakeNetworkLink(Transport::kRdma, std::move(socket));
+  };
   auto other = std::async(std::launch::async, [&] { return connect(sockets.second); });
   const std::unique_ptr<Link> link = connect(sockets.first);
-  other.get();  // Its queue pair goes, but its socket doesn't say so.
+  other.wait();
+  dup2(SocketPair().first.get(), number);
+  other.get();  // Its queue pair goes, but its connection doesn't say so.
   const DeadlineCheck check_deadline = GiveUpAfter(60s);
   CHECK_MENTIONS(ErrorOf([&] {
                    for (;; check_deadline()) {

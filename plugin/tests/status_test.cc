@@ -30,7 +30,7 @@ NodeStatus SomeStatus() {
 
 std::optional<LinkError::Kind> KindOfRefusal(int port, const Keys& keys, Duration limit) {
   try {
-    QueryStatus(TestAddress(), port, keys, limit);
+    QueryStatus(TestAddress(), port, {keys}, limit);
   } catch (const LinkError& error) {
     return error.kind();
   }
@@ -82,9 +82,9 @@ TEST_CASE("a query that fails says whether anything of the job is there") {
   Cluster cluster(Hosts(2));
   const int port = cluster.topology().process(1).port;
   CHECK((KindOfRefusal(port, {}, 10s) == kRefused));
-  CHECK((KindOfRefusal(port, {.call = TestKeys().call}, 10s) == kRefused));
+  CHECK((KindOfRefusal(port, {.call = TestSecurity().keys.call}, 10s) == kRefused));
   const Fd deaf = ListenTcp(TestAddress(), 0, 0);
-  CHECK((KindOfRefusal(LocalPort(deaf), TestKeys(), 200ms) == kTimedOut));
+  CHECK((KindOfRefusal(LocalPort(deaf), TestSecurity().keys, 200ms) == kTimedOut));
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 
 #include "base/log.h"
 #include "transport/shm/ring_link.h"
-#include "transport/tcp/tcp_link.h"
 
 namespace weft {
 namespace {
@@ -11,7 +10,7 @@ namespace {
 constexpr Duration kConnectLimit = 20s;
 // Enough for TCP to send a lost first packet again.
 constexpr Duration kShortestConnectLimit = 2s;
-// The most time that answering one call may hold up the others.
+// For the answering end of an RDMA link.
 constexpr Duration kSetUpLimit = 30s;
 
 }  // namespace
@@ -19,7 +18,15 @@ constexpr Duration kSetUpLimit = 30s;
 Fabric::Fabric(const Topology& topology, Options options, Duration timeout)
     : topology_(topology),
       options_(std::move(options)),
-      connect_limit_(std::clamp(timeout, kShortestConnectLimit, kConnectLimit)) {}
+      connect_limit_(std::clamp(timeout, kShortestConnectLimit, kConnectLimit)),
+      resumer_(topology, options_.security, [this](const Hello& hello, const LinkError& error) {
+        if (const auto route = RouteOf(hello)) Deliver(*route, {}, std::make_exception_ptr(error));
+      }) {}
+
+Fabric::~Fabric() {
+  crew_.Stop();
+  resumer_.Stop();
+}
 
 std::shared_ptr<Waker> Fabric::WakerOf(int device, int lane) {
   std::lock_guard lock(mutex_);
@@ -43,10 +50,16 @@ int Fabric::Neighbourhood(int device) const {
 
 Transport Fabric::Choose(int process) const {
   if (process == topology_.self()) return Transport::kLocal;
-  if (options_.forced) return *options_.forced;
+  if (options_.forced) {
+    if (options_.forced == Transport::kRdma && options_.security.tls) {
+      throw Error(Code::kInvalidArgument, "RDMA can't be encrypted");
+    }
+    return *options_.forced;
+  }
   const Process& peer = topology_.process(process);
   if (peer.machine == topology_.process(topology_.self()).machine) return Transport::kShm;
-  return options_.rdma && peer.has_rdma ? Transport::kRdma : Transport::kTcp;
+  const bool by_rdma = options_.rdma && peer.has_rdma && !options_.security.tls;
+  return by_rdma ? Transport::kRdma : Transport::kTcp;
 }
 
 std::unique_ptr<Link> Fabric::Open(Route route, const DeadlineCheck& check_deadline) {
@@ -55,7 +68,7 @@ std::unique_ptr<Link> Fabric::Open(Route route, const DeadlineCheck& check_deadl
     const auto found = arrived_.find(route);
     if (found == arrived_.end()) return nullptr;
     auto& [link, error] = found->second;
-    if (error) throw *error;
+    if (error) std::rethrow_exception(error);
     return std::move(link);
   }
   const int process = topology_.owner(route.remote);
@@ -63,7 +76,7 @@ std::unique_ptr<Link> Fabric::Open(Route route, const DeadlineCheck& check_deadl
   if (transport == Transport::kLocal) {
     auto [mine, theirs] =
         MakeLocalLinks(WakerOf(route.local, route.lane), WakerOf(route.remote, route.lane));
-    Deliver({route.remote, route.local, route.lane}, std::move(theirs), std::nullopt);
+    Deliver({route.remote, route.local, route.lane}, std::move(theirs), nullptr);
     return std::move(mine);
   }
   const Hello hello{.transport = transport,
@@ -71,13 +84,14 @@ std::unique_ptr<Link> Fabric::Open(Route route, const DeadlineCheck& check_deadl
                     .to = static_cast<int16_t>(route.remote),
                     .lane = route.lane};
   std::unique_ptr<Link> link =
-      SetUp(process, transport, CallProcess(process, hello, check_deadline), true, check_deadline);
+      SetUp(route, transport, CallProcess(process, hello, check_deadline), check_deadline);
   Log(LogLevel::kInfo, "device ", route.local, " reaches ", topology_.DescribeDevice(route.remote),
-      " over ", Name(link->transport()));
+      " over ", Name(link->transport()),
+      link->transport() == Transport::kTcp && options_.security.tls ? " with TLS" : "");
   return link;
 }
 
-Fd Fabric::CallProcess(int process, Hello hello, const DeadlineCheck& check_deadline) const {
+ConnectionPtr Fabric::CallProcess(int process, Hello hello, const DeadlineCheck& check_deadline) {
   hello.epoch = topology_.epoch();
   const Process& peer = topology_.process(process);
   const auto connect = [&] {
@@ -91,50 +105,80 @@ Fd Fabric::CallProcess(int process, Hello hello, const DeadlineCheck& check_dead
                       "WEFT_PORTS; if that is the wrong network, set WEFT_INTERFACE");
     }
   };
-  return Call(connect, hello, options_.keys, check_deadline);
+  ConnectionPtr connection = Call(connect, hello, options_.security, check_deadline);
+  if (hello.transport != Transport::kShm) {
+    connection->Settle();
+    resumer_.Keep(connection->wire(), hello, process, true);
+  }
+  return connection;
 }
 
-void Fabric::Answer(const Hello& hello, Fd socket) {
-  if (!topology_.is_local(hello.to) || !topology_.has_device(hello.from)) {
+void Fabric::Adopt(Connection& connection, const Hello& hello, int process) {
+  if (hello.transport == Transport::kShm) return;
+  connection.Settle();
+  resumer_.Keep(connection.wire(), hello, process, false);
+}
+
+std::optional<Route> Fabric::RouteOf(const Hello& hello) const {
+  if (hello.purpose != Purpose::kLink || !topology_.is_local(hello.to) ||
+      !topology_.has_device(hello.from) || hello.from >= hello.to) {
+    return std::nullopt;
+  }
+  return Route{hello.to, hello.from, hello.lane};
+}
+
+void Fabric::Answer(const Hello& hello, ConnectionPtr connection) {
+  if (hello.purpose == Purpose::kResume) return resumer_.Answer(std::move(connection));
+  const std::optional<Route> route = RouteOf(hello);
+  if (!route) {
     throw Error(Code::kInvalidArgument, "a call from device ", hello.from, " to device ", hello.to);
   }
-  const Route route{hello.to, hello.from, hello.lane};
-  const int process = topology_.owner(hello.from);
+  Adopt(*connection, hello, topology_.owner(hello.from));
+  if (hello.transport != Transport::kRdma) {
+    return SetUpAnswered(*route, hello.transport, std::move(connection));
+  }
+  crew_.Start([=, this, held = std::make_shared<ConnectionPtr>(std::move(connection))] {
+    SetUpAnswered(*route, Transport::kRdma, std::move(*held));
+  });
+}
+
+void Fabric::SetUpAnswered(Route route, Transport transport, ConnectionPtr connection) {
+  const DeadlineCheck limit = GiveUpAfter(kSetUpLimit);
+  const auto check_deadline = [&] { crew_.CheckRunning(), limit(); };
   try {
-    Deliver(route,
-            SetUp(process, hello.transport, std::move(socket), false, GiveUpAfter(kSetUpLimit)),
-            std::nullopt);
-  } catch (const LinkError& error) {
-    Deliver(route, nullptr,
-            Error(error.code(), topology_.DescribeProcess(process), " ", error.what()));
-  } catch (const Error& error) {
-    Deliver(route, nullptr, error);
+    Deliver(route, SetUp(route, transport, std::move(connection), check_deadline), nullptr);
+  } catch (...) {
+    Deliver(route, nullptr, std::current_exception());
   }
 }
 
-std::unique_ptr<Link> Fabric::SetUp(int process, Transport transport, Fd socket, bool calling,
+std::unique_ptr<Link> Fabric::SetUp(Route route, Transport transport, ConnectionPtr connection,
                                     const DeadlineCheck& check_deadline) {
   if (transport == Transport::kShm) {
-    return calling ? AcceptShmLink(std::move(socket), check_deadline)
-                   : OfferShmLink(std::move(socket));
+    Fd socket = connection->wire()->Release();
+    return route.local < route.remote ? AcceptShmLink(std::move(socket), check_deadline)
+                                      : OfferShmLink(std::move(socket));
   }
+  connection->wire()->SetWaker(WakerOf(route.local, route.lane));
   if (transport == Transport::kRdma) {
     if (!options_.rdma)
       throw LinkError(LinkError::Kind::kProtocol,
                       "asked for RDMA, which this process does not have");
     try {
-      return options_.rdma->Connect(socket, check_deadline);
+      return options_.rdma->Connect(connection, check_deadline);
     } catch (const RdmaUnavailable& error) {
       const std::string why =
-          Cat("RDMA to ", topology_.DescribeProcess(process), " does not work: ", error.what());
+          Cat("RDMA to ", topology_.DescribeProcess(topology_.owner(route.remote)),
+              " does not work: ", error.what());
       if (options_.forced) throw Error(Code::kUnavailable, why);
       if (!explained_fallback_.exchange(true)) Log(LogLevel::kWarning, "using TCP, since ", why);
     }
   }
-  return MakeTcpLink(std::move(socket));
+  if (!options_.checksum) connection->SkipChecksums();
+  return connection;
 }
 
-void Fabric::Deliver(Route route, std::unique_ptr<Link> link, std::optional<Error> error) {
+void Fabric::Deliver(Route route, std::unique_ptr<Link> link, std::exception_ptr error) {
   {
     std::lock_guard lock(mutex_);
     arrived_.try_emplace(route, std::move(link), std::move(error));

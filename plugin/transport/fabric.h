@@ -8,9 +8,10 @@
 #include <optional>
 #include <tuple>
 
-#include "transport/link.h"
-#include "transport/listener.h"
+#include "base/crew.h"
+#include "transport/admission.h"
 #include "transport/rdma.h"
+#include "transport/resumer.h"
 #include "transport/topology.h"
 
 namespace weft {
@@ -26,13 +27,15 @@ struct Route {
 class Fabric {
  public:
   struct Options {
-    Keys keys;
+    Security security;
     std::optional<Transport> forced;  // Between processes. Unset: the best for each pair.
     std::shared_ptr<RdmaPort> rdma;
+    bool checksum = true;  // On the data that this process sends over TCP.
   };
 
   // A blocked port is reported by the time that a collective's `timeout` is up.
   Fabric(const Topology& topology, Options options, Duration timeout);
+  ~Fabric();
 
   // The waker of the thread that drives a local device's lane.
   std::shared_ptr<Waker> WakerOf(int device, int lane);
@@ -45,17 +48,21 @@ class Fabric {
   // has come, and is then woken. Throws LinkError if the peer can't be reached.
   std::unique_ptr<Link> Open(Route route, const DeadlineCheck& check_deadline);
 
-  // Takes a kLink connection from the listener.
-  void Answer(const Hello& hello, Fd socket);
+  // Takes a kLink or kResume connection from the listener. It waits for nothing.
+  void Answer(const Hello& hello, ConnectionPtr connection);
 
-  // Connects to another process's listener.
-  Fd CallProcess(int process, Hello hello, const DeadlineCheck& check_deadline) const;
+  // Connects to another process's listener. Over TCP, the connection is resumed after a reset.
+  ConnectionPtr CallProcess(int process, Hello hello, const DeadlineCheck& check_deadline);
+  // Does that for a connection that `process` has made to this one.
+  void Adopt(Connection& connection, const Hello& hello, int process);
 
  private:
   Transport Choose(int process) const;
-  std::unique_ptr<Link> SetUp(int process, Transport transport, Fd socket, bool calling,
+  std::optional<Route> RouteOf(const Hello& hello) const;
+  std::unique_ptr<Link> SetUp(Route route, Transport transport, ConnectionPtr connection,
                               const DeadlineCheck& check_deadline);
-  void Deliver(Route route, std::unique_ptr<Link> link, std::optional<Error> error);
+  void SetUpAnswered(Route route, Transport transport, ConnectionPtr connection);
+  void Deliver(Route route, std::unique_ptr<Link> link, std::exception_ptr error);
 
   const Topology& topology_;
   const Options options_;
@@ -64,7 +71,10 @@ class Fabric {
 
   std::mutex mutex_;
   std::map<std::pair<int, int>, std::shared_ptr<Waker>> wakers_;
-  std::map<Route, std::pair<std::unique_ptr<Link>, std::optional<Error>>> arrived_;
+  std::map<Route, std::pair<std::unique_ptr<Link>, std::exception_ptr>> arrived_;
+
+  Resumer resumer_;
+  Crew crew_{"weft-set-up"};
 };
 
 }  // namespace weft

@@ -19,7 +19,8 @@ inline const char* Name(Transport transport) {
   return kNames[static_cast<int>(transport)];
 }
 
-// The connection is gone. The text completes the sentence "process N ...".
+// The connection is gone. The text completes the sentence "process N ...", but for the kinds that
+// are the network's doing, whose text is a clause of its own.
 class LinkError : public Error {
  public:
   enum class Kind {
@@ -30,6 +31,11 @@ class LinkError : public Error {
     kUnreachable,  // The network says that there is no way to it.
     kProtocol,     // It sent something that makes no sense.
     kOther,
+    // The network's doing:
+    kDamaged,   // What arrived is not what was sent.
+    kRejected,  // The peer says that of what was sent to it.
+    kBroken,    // The connection ended, and the peer has since answered but can't resume it.
+    kCut,       // The connection ended, and the peer can't be called again. It may have died.
   };
 
   template <typename... Parts>
@@ -37,11 +43,19 @@ class LinkError : public Error {
       : Error(Code::kUnavailable, parts...), kind_(kind) {}
 
   static LinkError Closed() { return LinkError(Kind::kClosed, "closed its connection"); }
+  // By the peer's kernel, as when it dies with bytes unread, or by something on the way.
+  static LinkError Reset() {
+    LinkError error = Closed();
+    error.is_reset_ = true;
+    return error;
+  }
 
   Kind kind() const { return kind_; }
+  bool is_reset() const { return is_reset_; }
 
  private:
   Kind kind_;
+  bool is_reset_ = false;
 };
 
 // The exception being handled, whatever its type, as a LinkError. Call only inside a catch block.
@@ -56,8 +70,8 @@ inline LinkError CurrentLinkError() {
 }
 
 // A reliable, ordered stream of bytes in each direction between two devices. No call blocks, and
-// there is no progress thread: the device's own thread drives its links, one call at a time. Bytes
-// that Send accepted reach the peer with no further call on this side.
+// there is no progress thread: the device's own thread drives its links, one call at a time. Once
+// Flush has returned true, bytes that Send accepted reach the peer with no further call.
 class Link {
  public:
   virtual ~Link() = default;
@@ -66,6 +80,9 @@ class Link {
 
   // Takes as much of `head` and then of `body` as fits now, and returns how many bytes that was.
   virtual size_t Send(Bytes head, Bytes body) = 0;
+  // Sends more of what it has accepted, and returns whether all of that is on its way.
+  virtual bool Flush() { return true; }
+  virtual bool flushed() const { return true; }
 
   // The next bytes that have arrived, in the link's own memory, so that a reduction can read them
   // in place. Empty if there are none. Throws LinkError once the peer is gone and all are consumed.
@@ -74,7 +91,7 @@ class Link {
   // Whether Peek has to copy the bytes anyway, so that Read costs no more.
   virtual bool PeekCopies() const { return false; }
 
-  // Copies out bytes that have arrived and returns how many.
+  // Copies out bytes that have arrived and returns how many. It may overwrite the rest of `into`.
   virtual size_t Read(MutableBytes into) {
     const Bytes ready = Peek();
     const size_t size = std::min(ready.size(), into.size());

@@ -6,7 +6,8 @@ if(NOT EXISTS "${WEFT_VERBS_INCLUDE_DIR}/infiniband/verbs.h")
 endif()
 find_path(WEFT_VERBS_INCLUDE_DIR infiniband/verbs.h)
 
-target_sources(weft_core PRIVATE transport/rdma/choice.cc)
+target_sources(weft_core PRIVATE transport/rdma/choice.cc transport/rdma/host.cc
+                                 transport/rdma/path.cc)
 if(WEFT_RDMA AND WEFT_VERBS_INCLUDE_DIR)
   target_include_directories(weft_core SYSTEM PRIVATE ${WEFT_VERBS_INCLUDE_DIR})
   target_sources(

@@ -5,10 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "transport/fd.h"
-#include "transport/link.h"
+#include "transport/connection.h"
 #include "transport/rdma/choice.h"
-#include "transport/socket.h"
 
 namespace weft {
 
@@ -24,18 +22,20 @@ class RdmaPort {
  public:
   virtual ~RdmaPort() = default;
 
-  // "name:port:gid", as WEFT_RDMA_DEVICE would give it.
-  virtual std::string name() const = 0;
+  virtual const rdma::Choice& choice() const = 0;
 
-  // Both ends of a connected, authenticated TCP socket call this. It sets up a queue pair, probes
-  // it, and takes the socket. If either end fails, both throw RdmaUnavailable and leave the socket
-  // with nothing unread, so that it can carry a TCP link instead.
-  virtual std::unique_ptr<Link> Connect(Fd& socket, const DeadlineCheck& check_deadline) = 0;
+  // Both ends of a connection call this. It sets up a queue pair, probes it, and takes the
+  // connection. If either end fails, both throw RdmaUnavailable and leave the connection with
+  // nothing unread, so that it can be the link instead. A port that could not be reached is not
+  // tried again for some minutes.
+  virtual std::unique_ptr<Link> Connect(ConnectionPtr& connection,
+                                        const DeadlineCheck& check_deadline) = 0;
 };
 
-// Opens `choice` ("name[:port[:gid]]"), or the first active port if it is empty. `address` is this
-// process's IP address, which guides the choice of a GID. Throws RdmaUnavailable.
-std::shared_ptr<RdmaPort> OpenRdmaPort(const std::string& choice, const std::string& address);
+// Opens the best port for the process that has that IP address, and that index among those of its
+// host. Throws RdmaUnavailable.
+std::shared_ptr<RdmaPort> OpenRdmaPort(const rdma::Options& options, const std::string& address,
+                                       int local_index = 0);
 
 namespace rdma {
 

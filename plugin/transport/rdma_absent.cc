@@ -11,7 +11,9 @@ namespace {
 
 }  // namespace
 
-std::shared_ptr<RdmaPort> OpenRdmaPort(const std::string&, const std::string&) { ThrowNotBuilt(); }
+std::shared_ptr<RdmaPort> OpenRdmaPort(const rdma::Options&, const std::string&, int) {
+  ThrowNotBuilt();
+}
 
 std::vector<rdma::PortInfo> rdma::SurveyPorts() { ThrowNotBuilt(); }
 

@@ -4,6 +4,7 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -71,13 +72,18 @@ void Await(const Fd& socket, short events, const DeadlineCheck& check_deadline) 
                   ")");
 }
 
+[[noreturn]] void ThrowEnded(int number) {
+  if (number == ECONNRESET || number == EPIPE || number == ECONNABORTED) throw LinkError::Reset();
+  if (number == ETIMEDOUT) ThrowSilent();
+  ThrowErrno("cannot be reached any more", number);
+}
+
 // Turns the result of a send or receive into a count of bytes.
 size_t Transferred(ssize_t result) {
   if (result > 0) return result;
-  if (result == 0 || errno == ECONNRESET || errno == EPIPE) throw LinkError::Closed();
+  if (result == 0) throw LinkError::Closed();
   if (errno == EAGAIN || errno == EINTR) return 0;
-  if (errno == ETIMEDOUT) ThrowSilent();
-  ThrowErrno("cannot be reached any more", errno);
+  ThrowEnded(errno);
 }
 
 // A one-byte message with room for one file descriptor.
@@ -161,6 +167,20 @@ void CheckNotSilent(const Fd& socket) {
   if ((info.tcpi_retransmits > 1 || info.tcpi_probes > 1) && quiet > kSilenceLimit) ThrowSilent();
 }
 
+void CheckNotReset(const Fd& socket) {
+  pollfd entry{socket.get(), 0, 0};
+  if (poll(&entry, 1, 0) <= 0) return;
+  int error = 0;
+  socklen_t size = sizeof(error);
+  getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size);
+  ThrowEnded(error != 0 ? error : ECONNRESET);
+}
+
+uint64_t Unacknowledged(const Fd& socket) {
+  int size = 0;
+  return ioctl(socket.get(), TIOCOUTQ, &size) == 0 ? size : UINT64_MAX;
+}
+
 Fd ListenUnix(const std::string& name) {
   const Address address = AbstractAddress(name);
   Fd listener(socket(AF_UNIX, kFlags, 0), "a socket");
@@ -222,28 +242,26 @@ Fd ReceiveFd(const Fd& unix_socket, const DeadlineCheck& check_deadline) {
   return Fd(number, "shared memory");
 }
 
-size_t SendSome(const Fd& socket, Bytes head, Bytes body) {
-  if (head.empty() && body.empty()) return 0;
-  iovec parts[] = {{const_cast<std::byte*>(head.data()), head.size()},
-                   {const_cast<std::byte*>(body.data()), body.size()}};
+size_t SendSome(const Fd& socket, std::span<const Bytes> parts) {
+  iovec pieces[16];
   msghdr message{};
-  message.msg_iov = parts;
+  message.msg_iov = pieces;
+  for (const Bytes part : parts.first(std::min(parts.size(), std::size(pieces)))) {
+    if (part.empty()) continue;
+    pieces[message.msg_iovlen++] = {const_cast<std::byte*>(part.data()), part.size()};
+  }
+  return message.msg_iovlen == 0 ? 0 : Transferred(sendmsg(socket.get(), &message, MSG_NOSIGNAL));
+}
+
+size_t ReceiveSome(const Fd& socket, MutableBytes first, MutableBytes second) {
+  if (second.empty()) {
+    return first.empty() ? 0 : Transferred(recv(socket.get(), first.data(), first.size(), 0));
+  }
+  iovec pieces[] = {{first.data(), first.size()}, {second.data(), second.size()}};
+  msghdr message{};
+  message.msg_iov = pieces;
   message.msg_iovlen = 2;
-  return Transferred(sendmsg(socket.get(), &message, MSG_NOSIGNAL));
-}
-
-size_t ReceiveSome(const Fd& socket, MutableBytes into) {
-  return into.empty() ? 0 : Transferred(recv(socket.get(), into.data(), into.size(), 0));
-}
-
-void SendAll(const Fd& socket, Bytes data, const DeadlineCheck& check_deadline) {
-  while (!(data = data.subspan(SendSome(socket, data))).empty())
-    Await(socket, POLLOUT, check_deadline);
-}
-
-void ReceiveAll(const Fd& socket, MutableBytes into, const DeadlineCheck& check_deadline) {
-  while (!(into = into.subspan(ReceiveSome(socket, into))).empty())
-    Await(socket, POLLIN, check_deadline);
+  return Transferred(recvmsg(socket.get(), &message, 0));
 }
 
 }  // namespace weft

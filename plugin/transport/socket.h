@@ -30,6 +30,10 @@ Fd ConnectTcp(const std::string& address, int port, const DeadlineCheck& check_d
 void TuneTcp(const Fd& socket);
 // Throws LinkError if the other host has acknowledged nothing for kSilenceLimit.
 void CheckNotSilent(const Fd& socket);
+// Throws LinkError if the kernel has given the connection up.
+void CheckNotReset(const Fd& socket);
+// How many of the bytes sent the other host has yet to acknowledge.
+uint64_t Unacknowledged(const Fd& socket);
 
 // Unix sockets have abstract names, so nothing is left on disk when a process is killed.
 Fd ListenUnix(const std::string& name);
@@ -40,10 +44,7 @@ void SendFd(const Fd& unix_socket, const Fd& fd);
 Fd ReceiveFd(const Fd& unix_socket, const DeadlineCheck& check_deadline);
 
 // These return 0 when the call would block, and throw LinkError when the connection has ended.
-size_t SendSome(const Fd& socket, Bytes head, Bytes body = {});
-size_t ReceiveSome(const Fd& socket, MutableBytes into);
-
-void SendAll(const Fd& socket, Bytes data, const DeadlineCheck& check_deadline);
-void ReceiveAll(const Fd& socket, MutableBytes into, const DeadlineCheck& check_deadline);
+size_t SendSome(const Fd& socket, std::span<const Bytes> parts);
+size_t ReceiveSome(const Fd& socket, MutableBytes first, MutableBytes second = {});
 
 }  // namespace weft

@@ -24,6 +24,7 @@ AS_NUMPY = "lambda result: np.asarray(result.addressable_data(0))"
         ("1+1+1+1-tcp", 2, "LARGE", ""),
         pytest.param("2+1+2-shm", 1, 8, AS_NUMPY, id="2+1+2-shm-numpy"),
         ("1+2+1-shm-toy", 2, "LARGE", ""),
+        ("1+1+1-tls", 1, "LARGE", ""),
     ],
 )
 def test_a_killed_process_is_named_by_all(name, victim, size, wait):
@@ -48,9 +49,14 @@ def test_a_loop_that_never_waits_for_a_result_raises_too():
         job.check_blamed(1, "closed its connection", by=job.signal(1, signal.SIGKILL) + 2)
 
 
-def test_the_death_of_process_zero_is_printed_before_jax_aborts_the_rest():
+@pytest.mark.parametrize("frozen", [0, 0.6], ids=["closed", "reset"])
+def test_the_death_of_process_zero_is_printed_before_jax_aborts_the_rest(frozen):
+    """One that dies with heartbeats unread resets its connections, as a firewall would."""
     with Trial("1+1+1-tcp", LOOP.format(size=8, wait="")) as job:
         job.ready()
+        if frozen:
+            job.signal(0, signal.SIGSTOP)
+            time.sleep(frozen)
         killed = job.signal(0, signal.SIGKILL)
         job.statuses(killed + 7)
         for rank in job.others(0):

@@ -31,5 +31,6 @@ def test_each_port_is_listed_with_wefts_choice(tmp_path):
     assert "no: is down" in rows["rxe0:1"]
     assert "no: has no routable RoCE v2 GID" in rows["rxe1:1"]
     assert "active" in rows["rxe2:1"] and "yes" in rows["rxe2:1"]
+    assert "partitions 0xffff" in done.stdout
     assert f"3: ::ffff:{ADDRESS} (RoCE v2)" in done.stdout
-    assert "rxe2:1:3 (the first usable port)" in done.stdout
+    assert "rxe2:1:3 (it has this process's address)" in done.stdout

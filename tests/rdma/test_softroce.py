@@ -51,6 +51,16 @@ def test_first_adapter_down(core):
     assert "Skipped: rxe0:1 is down; rxe1:1 has no routable RoCE v2 GID" in output
 
 
+def test_the_choice_of_adapter_and_of_class(core):
+    output = core("--test-case=the adapter with*,a link has the traffic class*")
+    assert output.count("probing") == output.count("in traffic class 106,") == 2
+
+
+def test_resets_and_tls(core):
+    output = core("--test-case=an RDMA link outlives*,with TLS\\, hosts that*")
+    assert re.search(r"test cases: +2 ", output) and "has been resumed" in output
+
+
 def test_only_some_hosts_have_rdma(core):
     assert "weft: " not in core("--test-case=hosts that lack RDMA*")
 
@@ -83,6 +93,11 @@ def psum(machine):
 def test_a_failed_probe_is_explained_once_by_each_process(core, psum):
     output = core("--test-case=a failed probe falls back*")
     assert sorted(re.findall(r"using TCP, since RDMA to process (\d)", output)) == ["0", "1"]
+
+
+def test_a_failed_probe_is_remembered(core, psum):
+    output = core("--test-case=a failed probe is remembered*")
+    assert "device 0 reaches process 2" in output and "probing" not in output
 
 
 def test_a_failed_probe_is_an_error_when_rdma_is_required(core, psum):

@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 from arrays import assert_shards, line, per_device, spread
 from jax.sharding import PartitionSpec as P
-from jobs import Script
+from jobs import TLS, Script
 from plugins import driver_environment
 
 LARGE = 1 << 20
@@ -95,12 +95,15 @@ def named_in(text):
 
 
 class Trial(Script):
-    """`name` is as for conftest.shared_job. Keywords in capitals are environment variables."""
+    """`name` is as for conftest.shared_job, and may have `tls` for its transport. Keywords in
+    capitals are environment variables."""
 
     def __init__(self, name, source, **options):
         layout, transport, driver = [*name.split("-"), None, None][:3]
         devices = [int(count) for count in layout.split("+")]
         own = {"WEFT_TRANSPORT": transport or "", **driver_environment(driver, max(devices))}
+        if transport == "tls":
+            own |= {"WEFT_TRANSPORT": "tcp", **TLS}
         own |= {key: options.pop(key) for key in list(options) if key.isupper()}
         env = [own | each for each in options.pop("env", [{}] * len(devices))]
         self.ranks = range(len(devices))

@@ -23,6 +23,7 @@ import forkserver
 # Functions are pickled by the name of their module, so a job's processes search every test folder.
 TESTS = Path(__file__).resolve().parents[1]
 FOLDERS = sorted({str(module.parent) for module in TESTS.glob("*/*.py")})
+TLS = {"WEFT_TLS": "on", "WEFT_TOKEN": "0f3c9a1be47d26580f3c9a1be47d2658"}
 INITIALIZE = """
 import os
 import jax
@@ -43,9 +44,11 @@ def free_port():
 
 
 def clean_environment():
-    """This process's, less anything that would configure weft or JAX."""
+    """This process's, less anything that would configure weft or JAX. With WEFT_TEST_TLS, as
+    `make test-tls` sets, whatever it is given to has TLS."""
     ignored = ("WEFT_", "JAX_", "XLA_", "TOY_")
-    return {name: value for name, value in os.environ.items() if not name.startswith(ignored)}
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(ignored)}
+    return kept | TLS if os.environ.get("WEFT_TEST_TLS") else kept
 
 
 def _spawn(prefix, script, env, out, err, fds):

@@ -68,10 +68,10 @@ class _Namespace:
     def _kill_members(self):
         """Ends whatever the test left running in here, which would keep the namespace alive."""
         own = os.readlink(f"/proc/{self.pid}/ns/net")
-        for link in Path("/proc").glob("[0-9]*/ns/net"):
+        for pid in filter(str.isdecimal, os.listdir("/proc")):
             with contextlib.suppress(OSError):
-                if os.readlink(link) == own:
-                    os.kill(int(link.parts[2]), signal.SIGKILL)
+                if os.readlink(f"/proc/{pid}/ns/net") == own:
+                    os.kill(int(pid), signal.SIGKILL)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,6 +125,28 @@ class Network:
         pairs = (first, second), (second, first)
         self._drops |= {f'iifname "port{a.index}" oifname "port{b.index}"' for a, b in pairs}
         self._load_rules()
+
+    def forget(self, host, port):
+        """As a firewall on that host that loses its state: the connections that it now has, to
+        or from `port` on any host, are reset at their next packet. New ones get through."""
+        _need("ss")
+        listing = [*host.prefix, "ss", "-Htn", "state", "established"]
+        lines = subprocess.check_output(listing, env={"PATH": _PATH}, text=True).splitlines()
+        pairs = [[int(end.rpartition(":")[2]) for end in line.split()[2:4]] for line in lines]
+        self._reject(host, [f"tcp dport {a} tcp sport {b}" for a, b in pairs if port in (a, b)])
+
+    def reject(self, first, second):
+        """Answers every TCP packet between two hosts with a reset."""
+        for host, other in (first, second), (second, first):
+            self._reject(host, [f"ip saddr {other.ipv4}"])
+
+    @staticmethod
+    def _reject(host, matches):
+        _need("nft")
+        rules = "tcp flags rst accept; "
+        rules += "".join(f"{match} reject with tcp reset; " for match in matches)
+        table = f"table inet f {{ chain input {{ type filter hook input priority 0; {rules}}}; }}"
+        subprocess.run([*host.prefix, "nft", table], env={"PATH": _PATH}, check=True)
 
     def undrop(self, host=None, port=None):
         """Undoes the `drop` with the same arguments; with none, every drop."""

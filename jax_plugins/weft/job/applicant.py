@@ -2,23 +2,30 @@
 
 import json
 import os
+import resource
 import secrets
 import socket
 from collections.abc import Sequence
 
 import jaxlib
+import psutil
 
 from jax_plugins.weft import __version__, _native
+from jax_plugins.weft.compat import stock_cpu
 from jax_plugins.weft.drivers.driver import Driver
 from jax_plugins.weft.errors import WeftError, log
-from jax_plugins.weft.job import network
-from jax_plugins.weft.settings import Settings
+from jax_plugins.weft.job import network, transports
+from jax_plugins.weft.settings import Settings, local_place
 from weft_coordinator import coordinator_pb2 as pb
 from weft_coordinator.address import HostPort
 
+# For gRPC, for JAX's `cpu` backend, and for the modules and files that a program has open.
+_SPARE_FILES = 32
+
 
 class Applicant:
-    def __init__(self, index: int, partition: int | None) -> None:
+    def __init__(self, index: int, partition: int | None, count: int) -> None:
+        self._count = count
         self.process = pb.Process(
             index=index, host=socket.gethostname(), pid=os.getpid(), partition_index=partition
         )
@@ -30,13 +37,16 @@ class Applicant:
         if settings.transport in ("auto", "shm"):
             own.unix_name = f"weft-{secrets.token_hex(16)}"
         endpoint = _native.Endpoint()
+        endpoint.tls, endpoint.checksum = settings.tls, settings.checksum
         try:
             own.port = endpoint.listen(address, *settings.ports, own.unix_name)
         except RuntimeError as error:
             raise WeftError(error) from None
-        if settings.transport in ("auto", "rdma"):
+        if settings.transport in ("auto", "rdma") and not settings.tls:
             try:
-                own.rdma_port = endpoint.open_rdma(settings.rdma_device, address)
+                own.rdma_port = transports.open_rdma(
+                    endpoint, settings, address, self._local_index()
+                )
             except RuntimeError as error:
                 own.rdma_problem = str(error)
         log.info("process %d listens on %s", own.index, HostPort(address, own.port))
@@ -51,6 +61,9 @@ class Applicant:
             "WEFT_PLATFORM": settings.platform,
             "WEFT_TRANSPORT": settings.transport,
         }
+        if settings.tls:
+            requirements["WEFT_TLS"] = "on"
+        self._check_open_files(len(driver.descriptions))
         request = pb.JoinRequest(process=self.process, requirements=requirements)
         for kind, attributes in driver.descriptions:
             request.process.devices.add(
@@ -59,3 +72,27 @@ class Applicant:
         for device, chip in zip(request.process.devices, chips, strict=False):
             device.chip = chip
         return request
+
+    def _local_index(self) -> int:
+        """Among its host's processes. Under `srun` and `mpirun`, JAX makes that its device's id."""
+        index, count = local_place()
+        if count > 1:
+            return index
+        ids = stock_cpu.local_device_ids()
+        return min(ids) // len(ids) if ids else self.process.index
+
+    def _check_open_files(self, devices: int) -> None:
+        """Links open on first use, so a job may never need them all. It is taken that every
+        process has as many devices."""
+        links = devices * devices * (self._count - 1) * (2 if self.process.rdma_port else 1)
+        # Process 0 hears from every other twice: at the coordinator, and at the hub.
+        centre = 2 * self._count if self.process.index == 0 else 0
+        needed = psutil.Process().num_fds() + _SPARE_FILES + 2 * devices + links + centre
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if needed > limit:
+            log.warning(
+                "process %d (%s) may open only %d files, and in a job of %d processes with %d "
+                "device(s) each it may need %d. Raise the hard limit: `ulimit -Hn` as root, "
+                "`--ulimit nofile=` in Docker, or LimitNOFILE in systemd.",
+                *(self.process.index, self.process.host, limit, self._count, devices, needed),
+            )

@@ -13,6 +13,7 @@ from jax_plugins.weft.drivers.reuse import Key, ProgramCache
 from jax_plugins.weft.drivers.vendor import VendorDriver
 from jax_plugins.weft.errors import Unsupported, WeftError, log, set_log_level
 from jax_plugins.weft.job import devices, lifecycle
+from weft_coordinator import open_files
 
 if TYPE_CHECKING:
     from jax_plugins.weft.job import joining
@@ -69,7 +70,7 @@ class Backend:
     ) -> "joining.Joiner | recovering.Joiner":
         from jax_plugins.weft.job import applicant, joining
 
-        own = applicant.Applicant(self.process_index, self._partition)
+        own = applicant.Applicant(self.process_index, self._partition, count)
         if self.is_recoverable:
             from jax_plugins.weft.recovery import joining as recovering
 
@@ -85,6 +86,8 @@ class Backend:
         self.settings = settings.read()
         set_log_level(self.settings.log)
         _native.set_log_level(settings.LOG_LEVELS.index(self.settings.log))
+        settings.check_tls(self.settings)
+        open_files.raise_limit()
         self._driver = driver = drivers.open_driver(self.settings)
         if self._joiner is None:
             self.node = lone_node(len(driver.descriptions), self.settings.timeout)

@@ -33,6 +33,7 @@ class BootstrapInfo:
     coordinator: str = ""
     embedded: bool = False  # The coordinator runs in process 0.
     token: str = dataclasses.field(default="", repr=False)  # Empty if it came from WEFT_TOKEN.
+    tls: bool = False  # A process whose own setting differs goes no further.
     failure: str = ""  # Why process 0 could not start.
 
 

@@ -16,7 +16,7 @@ from jax_plugins.weft.job import discovery, lifecycle, network, transports
 from jax_plugins.weft.job.applicant import Applicant
 from jax_plugins.weft.job.bootstrap import BootstrapInfo, BootstrapStore, StartupFailure
 from jax_plugins.weft.settings import Settings
-from weft_coordinator import Client, CoordinatorError, Server
+from weft_coordinator import Client, CoordinatorError, Server, tls
 from weft_coordinator import coordinator_pb2 as pb
 from weft_coordinator.address import HostPort, parse
 from weft_coordinator.secret import peer_keys
@@ -74,6 +74,12 @@ class Joiner:
             info = self._publish(settings, address)
         else:
             info = self._info = self._bootstrap.wait_for_info(wait)
+            if info.tls != settings.tls:
+                theirs, own = ("on", "off") if info.tls else ("off", "on")
+                raise WeftError(
+                    f"process 0 has WEFT_TLS={theirs}, and process {self._self.index} has "
+                    f"WEFT_TLS={own}. {tls.SAME_EVERYWHERE}"
+                )
             endpoint = listen(settings, address or network.address_towards(info.host))
             if info.embedded:
                 _check_reachable(info.coordinator, min(wait / 2, _CONNECT_WAIT))
@@ -134,6 +140,7 @@ class Joiner:
     def _publish(self, settings: Settings, address: str) -> BootstrapInfo:
         token = settings.token or secrets.token_hex(32)
         info = BootstrapInfo(secrets.token_hex(16), address, token="" if settings.token else token)
+        info.tls = settings.tls
         if settings.coordinator:
             info.coordinator = settings.coordinator
         else:
@@ -141,7 +148,7 @@ class Joiner:
             try:
                 port = settings.ports[0] and _native.Endpoint().listen(address, *settings.ports, "")
                 listen = str(HostPort(address, port))
-                self._server = Server(listen, token=token, job=info.job)
+                self._server = Server(listen, token=token, job=info.job, tls=settings.tls)
             except RuntimeError as error:
                 raise WeftError(error) from None
             info.coordinator, info.embedded = self._server.address, True
@@ -160,7 +167,7 @@ class Joiner:
         request.job, request.num_processes = self._info.job, self._count
         request.timeout_seconds = wait
         try:
-            with Client(self._info.coordinator, token) as client:
+            with Client(self._info.coordinator, token, tls=self._info.tls) as client:
                 return client.join(request, log.warning)
         except CoordinatorError as error:
             index = self._self.index

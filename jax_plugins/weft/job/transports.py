@@ -4,12 +4,31 @@ from typing import Any
 
 from jax_plugins.weft import _native
 from jax_plugins.weft.errors import WeftError, log
+from jax_plugins.weft.settings import Settings
 from weft_coordinator import coordinator_pb2 as pb
 from weft_coordinator.job import name_processes
 
 
 def forced(transport: str) -> Any:
     return None if transport == "auto" else _native.Transport[transport]
+
+
+def uses_tls(topology: pb.Topology) -> bool:
+    return topology.requirements.get("WEFT_TLS") == "on"
+
+
+def open_rdma(
+    endpoint: _native.Endpoint, settings: Settings, address: str, local_index: int
+) -> str:
+    """Returns the port's name. Raises RuntimeError."""
+    return endpoint.open_rdma(
+        settings.rdma_device,
+        address,
+        local_index,
+        settings.rdma_traffic_class,
+        settings.rdma_service_level,
+        settings.rdma_pkey,
+    )
 
 
 def native_processes(topology: pb.Topology) -> list[_native.Process]:

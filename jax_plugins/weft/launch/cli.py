@@ -8,9 +8,12 @@ from typing import Any
 
 import click
 
+from jax_plugins.weft import settings
+from jax_plugins.weft.errors import WeftError
 from jax_plugins.weft.launch import host, rendezvous
 from jax_plugins.weft.launch.job import JobSpec
 from jax_plugins.weft.launch.output import Console
+from weft_coordinator import open_files
 
 
 def _rendezvous(
@@ -32,6 +35,17 @@ def _jax_port() -> int:
     if not text.isdecimal() or int(text) > 65535:
         raise click.UsageError(f"JAX_COORDINATOR_PORT is {text!r}. Set it to a port, or unset it.")
     return int(text)
+
+
+def _security() -> settings.Settings:
+    """The processes speak for the other settings."""
+    wanted = "WEFT_TOKEN", "WEFT_TLS"
+    try:
+        chosen = settings.read({k: v for k, v in settings.given().items() if k in wanted})
+        settings.check_tls(chosen)
+    except WeftError as error:
+        raise click.UsageError(error.problem) from None
+    return chosen
 
 
 @click.command(
@@ -123,6 +137,8 @@ def main(
     place = _rendezvous(url, hosts, host_index)
     if not module and not os.path.exists(program):
         raise click.UsageError(f"{program} does not exist. Give a Python script, or -m MODULE.")
+    secure = _security()
+    open_files.raise_limit()
     job = JobSpec(
         program=("-m", program, *args) if module else (program, *args),
         hosts=hosts,
@@ -130,7 +146,8 @@ def main(
         jax_port=_jax_port(),
         has_default_timeout=click.get_current_context().get_parameter_source("timeout")
         is click.core.ParameterSource.DEFAULT,
-        token=os.environ.get("WEFT_TOKEN", "").strip(),
+        token=secure.token or "",
+        tls=secure.tls,
         **options,
     )
     console = Console()

@@ -16,8 +16,8 @@ def is_external() -> bool:
 
 
 class HostedCoordinator:
-    def __init__(self, token: str) -> None:
-        self._token = token
+    def __init__(self, token: str, tls: bool) -> None:
+        self._token, self._tls = token, tls
         self._server: Server | None = None
 
     @property
@@ -33,7 +33,9 @@ class HostedCoordinator:
 
         host = address.host if address.host == "127.0.0.1" else "::"
         try:
-            self._server = Server(str(HostPort(host, address.port)), token=self._token or None)
+            self._server = Server(
+                str(HostPort(host, address.port)), token=self._token or None, tls=self._tls
+            )
         except CoordinatorError:
             raise LaunchError(
                 f"the job's coordinator cannot listen on port {address.port} of host 0"

@@ -27,6 +27,7 @@ class JobSpec:
     jax_port: int
     """Where JAX's coordinator listens; 0 for a new free port on each attempt."""
     token: str = dataclasses.field(repr=False)
+    tls: bool = False
 
     @property
     def terms(self) -> dict[str, int]:

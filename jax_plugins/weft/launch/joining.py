@@ -3,6 +3,7 @@
 import asyncio
 import socket
 
+from jax_plugins.weft.launch import tls
 from jax_plugins.weft.launch.attempt import Attempt
 from jax_plugins.weft.launch.job import JobSpec, LaunchError, name_hosts
 from jax_plugins.weft.launch.link import Link, Message
@@ -10,6 +11,7 @@ from jax_plugins.weft.launch.network import describe
 from jax_plugins.weft.launch.output import Console
 from jax_plugins.weft.launch.rendezvous import LeaderInfo, Rendezvous
 from weft_coordinator.address import HostPort
+from weft_coordinator.tls import explain, find_mismatch
 
 RETRY_SECONDS = 0.2
 _STAGGER_SECONDS = 0.1
@@ -25,7 +27,11 @@ class NeverCame(LaunchError):
     """--timeout has passed with hosts missing."""
 
 
-async def find_leader(info: LeaderInfo) -> tuple[Link, Message]:
+class Mismatch(ConnectionError):
+    """What answers has another WEFT_TLS, or with TLS another WEFT_TOKEN."""
+
+
+async def find_leader(info: LeaderInfo, job: JobSpec) -> tuple[Link, Message]:
     """Returns a link to the leader and its `hello`, or raises OSError.
 
     Some addresses lead nowhere, or to another machine on each host (172.17.0.1), so all are
@@ -34,10 +40,20 @@ async def find_leader(info: LeaderInfo) -> tuple[Link, Message]:
 
     async def call(endpoint: HostPort, delay: float) -> tuple[Link, Message]:
         await asyncio.sleep(delay)
-        async with asyncio.timeout(_ANSWER_SECONDS):
-            link = await Link.connect(endpoint)
-            opened.append(link)
-            hello = await link.receive()
+        link = None
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                link = await Link.connect(endpoint, context)
+                opened.append(link)
+                hello = await link.receive()
+        except OSError as error:
+            mismatch = explain(error, job.tls)
+            if link and not job.tls and isinstance(error, TimeoutError):
+                # A leader that has TLS waits to be spoken to.
+                mismatch = await asyncio.to_thread(find_mismatch, str(endpoint), "", False)
+            if mismatch:
+                raise Mismatch(f"host 0 ({endpoint.host}) {mismatch}") from None
+            raise
         if hello["kind"] != "hello" or info.job_id not in ("", hello.get("job")):
             raise ConnectionError("another job answered")
         return link, hello
@@ -47,13 +63,17 @@ async def find_leader(info: LeaderInfo) -> tuple[Link, Message]:
         return [HostPort(str(entry[4][0]), endpoint.port) for entry in found]
 
     endpoints = [each for endpoint in info.endpoints for each in await resolve(endpoint)]
+    context = tls.context(job.token, server=False) if job.tls else None
     opened: list[Link] = []
     calls = [asyncio.create_task(call(e, i * _STAGGER_SECONDS)) for i, e in enumerate(endpoints)]
     problems: dict[str, None] = {}
+    mismatches: list[Mismatch] = []
     try:
         for finished in asyncio.as_completed(calls):
             try:
                 link, hello = await finished
+            except Mismatch as error:
+                mismatches.append(error)
             except OSError as error:
                 problems[describe(error)] = None
             else:
@@ -65,6 +85,8 @@ async def find_leader(info: LeaderInfo) -> tuple[Link, Message]:
         await asyncio.gather(*calls, return_exceptions=True)
         for link in opened:
             link.close()
+    if mismatches:
+        raise mismatches[0]
     raise ConnectionError(f"tried {', '.join(map(str, endpoints))}: {', '.join(problems)}")
 
 
@@ -79,7 +101,7 @@ async def join(
                 link = None
                 try:
                     info = rendezvous.read()
-                    link, hello = await find_leader(info)
+                    link, hello = await find_leader(info, job)
                     link.give_up_after(job.max_silence)
                     await link.answer(hello, job.token + info.secret)
                     link.send(
@@ -97,6 +119,8 @@ async def join(
                         raise refusal(message["reason"])
                     joined, link = link, None
                     return joined
+                except Mismatch as error:
+                    raise LaunchError(str(error)) from None
                 except OSError as error:
                     missing = [0]
                     advice = f"Check that it was started and can be reached ({describe(error)})."

@@ -38,7 +38,7 @@ class Leader:
         self._members = Members()
         own = Member(f"host 0 ({socket.gethostname()})", own_link)
         self._server = RendezvousServer(job, rendezvous, console, own, self._members)
-        self._coordinator = HostedCoordinator(job.token)
+        self._coordinator = HostedCoordinator(job.token, job.tls)
         self._reserved_ports = contextlib.ExitStack()
         self._stop_seconds = job.grace + TERM_SECONDS + KILL_SECONDS
 

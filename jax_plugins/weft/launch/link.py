@@ -1,4 +1,5 @@
-"""A connection between a launcher and the leader: JSON objects, one to a line.
+"""A connection between a launcher and the leader: JSON objects, one to a line, inside TLS if
+the job has that.
 
 It opens with a handshake in which each side proves that it has the job's key without sending it:
 
@@ -17,11 +18,13 @@ import json
 import math
 import secrets
 import socket
+import ssl
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from jax_plugins.weft.launch.job import LaunchError
 from jax_plugins.weft.launch.network import is_loopback, plain
+from weft_coordinator import tls
 from weft_coordinator.address import HostPort
 
 PROTOCOL = "weft-run 2"
@@ -41,8 +44,9 @@ class Link:
         self.local_address, self.peer_address = (plain(end[0]) for end in ends)
 
     @classmethod
-    async def connect(cls, endpoint: HostPort) -> "Link":
-        return cls(*await asyncio.open_connection(*endpoint))
+    async def connect(cls, endpoint: HostPort, context: ssl.SSLContext | None = None) -> "Link":
+        name = tls.NAME if context else None
+        return cls(*await asyncio.open_connection(*endpoint, ssl=context, server_hostname=name))
 
     @classmethod
     async def pair(cls) -> list["Link"]:
@@ -120,6 +124,10 @@ class Link:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, probe_interval)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, probe_interval)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, math.ceil(seconds * 1000))
+
+    async def accept_tls(self, context: ssl.SSLContext) -> None:
+        """The leader's side. Reading must have been paused since the connection was made."""
+        await self._writer.start_tls(context)
 
     def close(self) -> None:
         self._writer.close()

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+import ssl
 
 import psutil
 
@@ -22,6 +23,8 @@ def is_loopback(host: str) -> bool:
 def describe(error: OSError) -> str:
     if isinstance(error, socket.gaierror):
         return "the name does not resolve"
+    if isinstance(error, ssl.SSLError):  # Its `errno` is not the system's.
+        return f"TLS failed ({error.reason or error})"
     return os.strerror(error.errno) if error.errno else str(error) or "no answer"
 
 

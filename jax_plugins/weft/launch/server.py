@@ -10,8 +10,9 @@ import asyncio
 import secrets
 from collections.abc import Coroutine
 from contextlib import suppress
+from typing import cast
 
-from jax_plugins.weft.launch import joining
+from jax_plugins.weft.launch import joining, tls
 from jax_plugins.weft.launch.attempt import Attempt
 from jax_plugins.weft.launch.job import JobSpec, LaunchError, Outcome, lost_host
 from jax_plugins.weft.launch.link import Link, Message
@@ -96,6 +97,8 @@ class RendezvousServer:
 
     async def _listen(self, rendezvous: Rendezvous) -> int:
         def on_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            if self._job.tls:  # The greeting that is on its way is for TLS to read.
+                cast(asyncio.Transport, writer.transport).pause_reading()
             link = Link(reader, writer)
             task = self._spawn(self._greet(link, self._job.token + rendezvous.secret))
             task.add_done_callback(lambda _: link.close())
@@ -116,7 +119,7 @@ class RendezvousServer:
             try:
                 info = rendezvous.read()
                 if info.job_id != self._job_id:
-                    link, hello = await joining.find_leader(info)
+                    link, hello = await joining.find_leader(info, self._job)
                     link.close()
                     if hello.get("job") != self._job_id:
                         raise LaunchError(
@@ -146,6 +149,8 @@ class RendezvousServer:
         with suppress(OSError):
             link.give_up_after(self._job.max_silence)
             async with asyncio.timeout(_HANDSHAKE_SECONDS):
+                if self._job.tls:
+                    await link.accept_tls(tls.context(self._job.token, server=True))
                 if await link.challenge(self._job_id, key):
                     request = await link.receive()
         self._handshakes.remove(link)

@@ -53,8 +53,10 @@ class Attendance:
     def __init__(self, coordinator: str, token: str, name: str, call: Call) -> None:
         self.settings = chosen = settings.read()
         set_log_level(chosen.log)
+        settings.check_tls(chosen)
         self.call, self._token, self._name, self._pid = call, token, name, os.getpid()
-        self.session = Session(coordinator, token, max(chosen.timeout, CONNECT_SECONDS), self)
+        patience = max(chosen.timeout, CONNECT_SECONDS)
+        self.session = Session(coordinator, token, patience, self, tls=chosen.tls)
         self.preemption = Preemption()
         self.epochs: Epochs | None = None
         self.blocks: Blocks | None = None

@@ -158,7 +158,9 @@ class Epochs:
         def answers(index: int) -> bool:
             process = self.topology.processes[index]
             try:
-                _native.query_status(process.address, process.port, self._keys, _TO_ANSWER)
+                _native.query_status(
+                    process.address, process.port, self._keys, _TO_ANSWER, self._endpoint.tls
+                )
             except _native.LinkError:
                 return False
             return True

@@ -85,7 +85,7 @@ class Joiner:
 
 def _wait_for_others(own: Attendance, token: str) -> None:
     deadline = time.monotonic() + max(own.settings.timeout, _LEAST_WAIT_FOR_OTHERS)
-    with Client(own.session.address, token) as client:
+    with Client(own.session.address, token, tls=own.settings.tls) as client:
         while time.monotonic() < deadline:
             try:
                 topology = client.describe(own.session.caller.job)

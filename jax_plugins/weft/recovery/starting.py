@@ -46,7 +46,7 @@ def _make_client(call: "Call") -> "Client":
     if call.wants_tls:
         raise WeftError(
             "a recoverable job doesn't use JAX's own service, so it can't have that service's "
-            "mutual TLS. Leave out the mtls settings, and set WEFT_TOKEN."
+            "mutual TLS. Leave out the mtls settings, and set WEFT_TOKEN and WEFT_TLS=on."
         )
     chosen = settings.read()
     # A program may shut down and begin another job, while the first is still ending.

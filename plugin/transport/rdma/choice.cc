@@ -3,7 +3,8 @@
 #include <arpa/inet.h>
 
 #include <charconv>
-#include <optional>
+#include <functional>
+#include <iomanip>
 
 #include "transport/rdma.h"
 
@@ -13,6 +14,7 @@ namespace {
 struct Wanted {
   std::string device;
   std::optional<int> port, gid;
+  std::optional<uint16_t> partition_key;
 };
 
 Wanted ParseWanted(const std::string& text) {
@@ -81,11 +83,64 @@ std::string WhyNoGid(const PortInfo& port, const Wanted& wanted) {
   return "has no routable RoCE v2 GID (give its network interface an IP address)";
 }
 
+// A port may be both a full and a limited member, and then it had better be the first.
+std::optional<int> FindPartition(const PortInfo& port, std::optional<uint16_t> key) {
+  const std::vector<uint16_t>& keys = port.partition_keys;
+  if (!key) return keys.empty() ? std::nullopt : std::optional(0);
+  for (const int form : {*key | kFullMember, *key & ~kFullMember}) {
+    const auto found = std::ranges::find(keys, form);
+    if (found != keys.end()) return found - keys.begin();
+  }
+  return std::nullopt;
+}
+
+std::string WhyNoPartition(const PortInfo& port, const Wanted& wanted) {
+  if (!wanted.partition_key) return "is in no partition";
+  std::string keys;
+  for (const uint16_t key : port.partition_keys) {
+    if ((key & ~kFullMember) != 0) Append(keys, ", ", PartitionText(key));
+  }
+  return Cat("is not in partition ", PartitionText(*wanted.partition_key),
+             " of WEFT_RDMA_PKEY (it has ", keys.empty() ? "none" : keys, ")");
+}
+
+bool HasAddress(const PortInfo& port, const Locality& locality) {
+  const Gid own = GidOf(locality.address);
+  return std::ranges::any_of(port.gids, [&](const GidEntry& entry) {
+    if (port.link_layer == kEthernet) return entry.gid == own;
+    return locality.port && std::ranges::equal(std::span(entry.gid).last<8>(), *locality.port);
+  });
+}
+
+Choice Prefer(std::vector<Choice> usable, const Locality& locality) {
+  std::string reason = usable.size() == 1 ? "the only usable port" : "";
+  const auto narrow = [&](const char* why, auto is_better) {
+    if (std::ranges::none_of(usable, is_better)) return;
+    if (std::erase_if(usable, std::not_fn(is_better)) > 0) Append(reason, "; ", why);
+  };
+  narrow("it has this process's address",
+         [&](const Choice& each) { return HasAddress(each.port, locality); });
+  narrow("it is on this process's NUMA node",
+         [&](const Choice& each) { return locality.nodes.contains(each.port.node); });
+  // Processes on ports of different fabrics could not reach each other.
+  std::erase_if(usable, [first = usable.front()](const Choice& each) {
+    return each.port.link_layer != first.port.link_layer ||
+           (each.port.link_layer != kEthernet && !InOneSubnet(each.gid.gid, first.gid.gid));
+  });
+  if (usable.size() > 1) {
+    Append(reason, "; ", Cat("the host's processes take ", usable.size(), " ports in turn"));
+  }
+  Choice choice = usable[static_cast<size_t>(locality.index) % usable.size()];
+  choice.reason = reason.empty() ? "the first usable port" : reason;
+  return choice;
+}
+
 // `gid` is the port's entry that would be used, if it has one.
 std::string WhyNot(const PortInfo& port, const GidEntry* gid, const Wanted& wanted) {
   if (!port.fault.empty()) return port.fault;
   if (port.state != kActive) return "is " + port.state;
-  return gid == nullptr ? WhyNoGid(port, wanted) : "";
+  if (gid == nullptr) return WhyNoGid(port, wanted);
+  return FindPartition(port, wanted.partition_key) ? "" : WhyNoPartition(port, wanted);
 }
 
 }  // namespace
@@ -95,25 +150,46 @@ std::string GidText(const Gid& gid) {
   return inet_ntop(AF_INET6, gid.data(), text, sizeof(text));
 }
 
+bool InOneSubnet(const Gid& a, const Gid& b) {
+  return std::ranges::equal(std::span(a).first<8>(), std::span(b).first<8>());
+}
+
+std::string PartitionText(uint16_t key) {
+  return Cat("0x", std::hex, std::setfill('0'), std::setw(4), key);
+}
+
 std::string Choice::name() const { return Cat(port.device, ":", port.port, ":", gid.index); }
 
 std::string WhyUnusable(const PortInfo& port, const std::string& address) {
   return WhyNot(port, BestGid(port, GidOf(address)), {});
 }
 
-Choice Choose(const std::vector<PortInfo>& ports, const std::string& text,
-              const std::string& address) {
-  const Wanted wanted = ParseWanted(text);
+Choice Choose(const std::vector<PortInfo>& ports, const Options& options,
+              const Locality& locality) {
+  const std::string& text = options.device;
+  Wanted wanted = ParseWanted(text);
+  wanted.partition_key = options.partition_key;
+  std::vector<Choice> usable;
   std::string all, skipped;
   for (const PortInfo& port : ports) {
     const std::string name = Cat(port.device, ":", port.port);
     Append(all, ", ", name);
     if (!wanted.device.empty() && wanted.device != port.device) continue;
     if (wanted.port.value_or(port.port) != port.port) continue;
-    const GidEntry* gid = wanted.gid ? FindGid(port, *wanted.gid) : BestGid(port, GidOf(address));
+    const GidEntry* gid =
+        wanted.gid ? FindGid(port, *wanted.gid) : BestGid(port, GidOf(locality.address));
     const std::string why_not = WhyNot(port, gid, wanted);
-    if (why_not.empty()) return {port, *gid, skipped};
-    Append(skipped, "; ", name + " " + why_not);
+    if (why_not.empty()) {
+      usable.push_back({port, *gid, *FindPartition(port, wanted.partition_key)});
+    } else {
+      Append(skipped, "; ", name + " " + why_not);
+    }
+  }
+  if (!usable.empty()) {
+    Choice choice = Prefer(std::move(usable), locality);
+    if (!text.empty()) choice.reason = "WEFT_RDMA_DEVICE";
+    choice.skipped = skipped;
+    return choice;
   }
   if (skipped.empty()) {
     throw RdmaUnavailable("WEFT_RDMA_DEVICE is '", text, "', but this host has only ", all, ".");

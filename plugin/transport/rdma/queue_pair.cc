@@ -22,8 +22,9 @@ constexpr uint8_t kNotReadyDelay = 12;  // 0.64 ms.
 
 }  // namespace
 
-Adapter::Adapter(Choice chosen)
+Adapter::Adapter(Choice chosen, Options wanted)
     : choice(std::move(chosen)),
+      options(std::move(wanted)),
       context(OpenDevice(choice.port.device)),
       domain(Own(Verbs().alloc_pd(context.get()), "allocate an RDMA protection domain")) {}
 
@@ -50,6 +51,7 @@ QueuePair::QueuePair(std::shared_ptr<const Adapter> adapter) : adapter_(std::mov
   const uint8_t port_number = adapter_->choice.port.port;
   Modify({.qp_state = IBV_QPS_INIT,
           .qp_access_flags = IBV_ACCESS_REMOTE_WRITE,
+          .pkey_index = static_cast<uint16_t>(adapter_->choice.partition_index),
           .port_num = port_number},
          IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, "initialise an RDMA queue pair");
   for (int i = 0; i < kQueueDepth; ++i) PostReceive();
@@ -68,25 +70,26 @@ QueuePair::QueuePair(std::shared_ptr<const Adapter> adapter) : adapter_(std::mov
            .first_packet = first_packet,
            .largest_message = port.max_msg_sz,
            .lid = port.lid,
+           .partition_key = adapter_->choice.port.partition_keys[adapter_->choice.partition_index],
            .mtu = static_cast<uint8_t>(port.active_mtu),
-           .is_roce = port.link_layer == IBV_LINK_LAYER_ETHERNET};
+           .is_roce = port.link_layer == IBV_LINK_LAYER_ETHERNET,
+           .needs_grh = (port.flags & IBV_QPF_GRH_REQUIRED) != 0};
 }
 
 void QueuePair::Connect(const Endpoint& peer) {
-  if (peer.is_roce != self_.is_roce) {
-    throw RdmaUnavailable("one port is InfiniBand and the other RoCE. Set WEFT_RDMA_DEVICE.");
-  }
+  const Path found = FindPath(self_, peer, adapter_->options);
   if (!std::has_single_bit(peer.ring_size) || peer.ring_size < kSmallestRing ||
       peer.largest_message == 0) {
     throw RdmaUnavailable("the peer's description of its queue pair is corrupt.");
   }
   peer_ = peer;
-  const bool same_subnet = std::equal(peer.gid.begin(), peer.gid.begin() + 8, self_.gid.begin());
-  ibv_ah_attr path{
-      .grh = {.sgid_index = static_cast<uint8_t>(adapter_->choice.gid.index), .hop_limit = 255},
-      .dlid = peer.lid,
-      .is_global = self_.is_roce || !same_subnet || peer.lid == 0,
-      .port_num = static_cast<uint8_t>(adapter_->choice.port.port)};
+  ibv_ah_attr path{.grh = {.sgid_index = static_cast<uint8_t>(adapter_->choice.gid.index),
+                           .hop_limit = 255,
+                           .traffic_class = found.traffic_class},
+                   .dlid = peer.lid,
+                   .sl = found.service_level,
+                   .is_global = found.is_global,
+                   .port_num = static_cast<uint8_t>(adapter_->choice.port.port)};
   std::ranges::copy(peer.gid, path.grh.dgid.raw);
   Modify({.qp_state = IBV_QPS_RTR,
           .path_mtu = static_cast<ibv_mtu>(std::min(self_.mtu, peer.mtu)),
@@ -107,6 +110,13 @@ void QueuePair::Connect(const Endpoint& peer) {
          IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
              IBV_QP_RNR_RETRY,
          "start an RDMA queue pair");
+}
+
+int QueuePair::traffic_class() const {
+  ibv_qp_attr attributes{};
+  ibv_qp_init_attr unused;
+  Verbs().query_qp(pair_.get(), &attributes, IBV_QP_AV, &unused);
+  return attributes.ah_attr.grh.traffic_class;
 }
 
 void QueuePair::Modify(ibv_qp_attr attributes, int mask, const char* action) {

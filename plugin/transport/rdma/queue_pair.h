@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "transport/rdma/choice.h"
+#include "transport/rdma/path.h"
 #include "transport/rdma/rings.h"
 
 namespace weft::rdma {
@@ -13,27 +13,13 @@ inline constexpr int kQueueDepth = 80;
 
 // An open port, shared by its queue pairs.
 struct Adapter {
-  explicit Adapter(Choice chosen);
+  Adapter(Choice chosen, Options wanted);
 
   Choice choice;
+  Options options;
   Handle<ibv_context> context;
   Handle<ibv_pd> domain;
 };
-
-// What one end must know of the other. It is sent as it is.
-struct Endpoint {
-  Gid gid{};
-  uint64_t ring_address = 0;
-  uint32_t ring_key = 0;
-  uint32_t ring_size = 0;
-  uint32_t number = 0;
-  uint32_t first_packet = 0;
-  uint32_t largest_message = 0;
-  uint16_t lid = 0;
-  uint8_t mtu = 0;
-  uint8_t is_roce = 0;
-};
-static_assert(sizeof(Endpoint) == 48);
 
 // Every call that fails throws RdmaUnavailable.
 class QueuePair {
@@ -46,6 +32,8 @@ class QueuePair {
   // Once connected: the smaller of the two ends' figures.
   size_t ring_size() const { return std::min(self_.ring_size, peer_.ring_size); }
   size_t largest_message() const { return std::min(self_.largest_message, peer_.largest_message); }
+  // As the adapter reports it.
+  int traffic_class() const;
   const Rings& rings() const { return *rings_; }
 
   // Starts copying part of the outgoing ring to the same place in the peer's incoming one. A `note`

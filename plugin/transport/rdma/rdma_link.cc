@@ -42,8 +42,8 @@ LinkError Unreachable(const char* why) {
 
 class RdmaLink final : public Link {
  public:
-  RdmaLink(std::unique_ptr<QueuePair> pair, Fd socket)
-      : socket_(std::move(socket)),
+  RdmaLink(std::unique_ptr<QueuePair> pair, ConnectionPtr connection)
+      : connection_(std::move(connection)),
         pair_(std::move(pair)),
         ring_size_(pair_->ring_size()),
         piece_size_(std::min({kLargestPiece, ring_size_ / 4, pair_->largest_message()})) {}
@@ -89,14 +89,14 @@ class RdmaLink final : public Link {
 
   bool BeginWait(bool to_send, std::vector<pollfd>& fds) override {
     Guard([&] { fds.push_back({pair_->Arm(), POLLIN, 0}); });
-    fds.push_back({socket_.get(), POLLIN, 0});
+    const bool is_quiet = connection_->BeginWait(false, fds);
     Progress();
-    return !lost_ && (to_send ? Room() == 0 : arrived_ == consumed_ && !ended_);
+    return is_quiet && !lost_ && (to_send ? Room() == 0 : arrived_ == consumed_ && !ended_);
   }
 
   void EndWait() override {
     pair_->Disarm();
-    CheckSocket();
+    CheckConnection();
   }
 
   // Unlike a socket, a queue pair drops what it has not delivered when its process exits. So this
@@ -181,20 +181,20 @@ class RdmaLink final : public Link {
   }
 
   void Lose(LinkError why) {
-    CheckSocket();  // If the peer has died, that is the better explanation.
+    CheckConnection();  // If the peer has died, that is the better explanation.
     if (!lost_) lost_ = std::move(why);
   }
 
-  void CheckSocket() {
+  void CheckConnection() {
     try {
       std::byte unexpected[64];
-      if (!lost_) ReceiveSome(socket_, unexpected);
+      if (!lost_) connection_->Read(unexpected);
     } catch (const LinkError& error) {
       lost_ = error;
     }
   }
 
-  Fd socket_;
+  ConnectionPtr connection_;
   std::unique_ptr<QueuePair> pair_;
   const size_t ring_size_;
   const size_t piece_size_;
@@ -217,8 +217,8 @@ class RdmaLink final : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> MakeRdmaLink(std::unique_ptr<QueuePair> pair, Fd socket) {
-  return std::make_unique<RdmaLink>(std::move(pair), std::move(socket));
+std::unique_ptr<Link> MakeRdmaLink(std::unique_ptr<QueuePair> pair, ConnectionPtr connection) {
+  return std::make_unique<RdmaLink>(std::move(pair), std::move(connection));
 }
 
 }  // namespace weft::rdma

@@ -1,6 +1,10 @@
 #include "transport/rdma/survey.h"
 
+#include <arpa/inet.h>
+
 #include <fstream>
+
+#include "transport/rdma/host.h"
 
 namespace weft::rdma {
 namespace {
@@ -59,6 +63,13 @@ PortInfo SurveyPort(ibv_context* context, int port) {
     info.gids.push_back({index, is_roce ? RoceVersion(*context->device, port, index) : "IB",
                          std::to_array(gid.raw)});
   }
+  info.partition_keys.clear();
+  for (int index = 0; index < attributes.pkey_tbl_len; ++index) {
+    __be16 key = 0;
+    Verbs().query_pkey(context, port, index, &key);
+    info.partition_keys.push_back(ntohs(key));
+  }
+  info.node = NodeOfAdapter(info.device);
   if (context->device->transport_type != IBV_TRANSPORT_IB) {
     info.fault = "is neither InfiniBand nor RoCE";
   }
@@ -96,7 +107,7 @@ Handle<ibv_context> OpenDevice(const std::string& name) {
 
 ibv_port_attr QueryPort(ibv_context* context, int port) {
   ibv_port_attr attributes{};
-  // The exported function fills in only the oldest fields, which are all that is needed.
+  // The exported function fills in only the fields up to `flags`, which are all that is needed.
   auto* const oldest = reinterpret_cast<_compat_ibv_port_attr*>(&attributes);
   if (Verbs().query_port(context, port, oldest) != 0) ThrowCannot("query the RDMA port", errno);
   return attributes;

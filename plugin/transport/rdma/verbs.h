@@ -16,7 +16,7 @@ namespace weft::rdma {
   X(ack_cq_events) X(alloc_pd) X(close_device) X(create_comp_channel) X(create_cq) X(create_qp) \
   X(dealloc_pd) X(dereg_mr) X(destroy_comp_channel) X(destroy_cq) X(destroy_qp) X(fork_init)    \
   X(free_device_list) X(get_cq_event) X(get_device_list) X(modify_qp) X(open_device)            \
-  X(query_device) X(query_gid) X(query_port) X(reg_mr) X(wc_status_str)
+  X(query_device) X(query_gid) X(query_pkey) X(query_port) X(query_qp) X(reg_mr) X(wc_status_str)
 // clang-format on
 
 struct Library {

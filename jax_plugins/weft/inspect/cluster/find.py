@@ -96,10 +96,11 @@ def _describe(address: str, job_id: str, timeout: float) -> JobInfo:
             f"no job on this host is at {address}, and asking its coordinator needs the job's "
             f"secret. Set WEFT_TOKEN to the value that the job was started with. {_ON_A_HOST}"
         )
+    tls = settings.read({"WEFT_TLS": given.get("WEFT_TLS", "")}).tls
     host, port = _parse(address)
     coordinator = str(HostPort(host, port or DEFAULT_PORT))
     try:
-        with Client(coordinator, token) as client:
+        with Client(coordinator, token, tls=tls) as client:
             topology = client.describe(job_id, timeout)
     except CoordinatorError as error:
         guess = "" if port else f" Port {DEFAULT_PORT} is only weft-coordinator's default."

@@ -4,15 +4,15 @@ A thread of the native library answers, so a process that holds the GIL still do
 """
 
 import collections
-import contextlib
-import resource
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from jax_plugins.weft import _native
 from jax_plugins.weft.inspect.cluster import diagnosis
+from jax_plugins.weft.job import transports
 from jax_plugins.weft.job.discovery import JobInfo
 from weft_coordinator import coordinator_pb2 as pb
+from weft_coordinator import open_files
 
 Report = dict[str, Any]
 _MOST_AT_ONCE = 1024
@@ -22,23 +22,17 @@ _GONE = (_native.LinkErrorKind.REFUSED, _native.LinkErrorKind.CLOSED)
 
 def inspect_job(job: JobInfo, timeout: float) -> Report:
     """Takes about `timeout` seconds at most for each 1,024 processes that don't answer."""
-    with ThreadPoolExecutor(_sockets_allowed()) as pool:
+    with ThreadPoolExecutor(max(1, min(_MOST_AT_ONCE, open_files.raise_limit() // 2))) as pool:
         statuses = list(pool.map(lambda each: _ask(each, job, timeout), job.topology.processes))
     return merge(job, statuses)
-
-
-def _sockets_allowed() -> int:
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    return max(1, min(_MOST_AT_ONCE, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2))
 
 
 def _ask(process: pb.Process, job: JobInfo, timeout: float) -> dict[str, Any]:
     if process.index in job.topology.absent:
         return {"lost": True, "failure": None}
+    tls = transports.uses_tls(job.topology)
     try:
-        return _native.query_status(process.address, process.port, job.keys, float(timeout))
+        return _native.query_status(process.address, process.port, job.keys, float(timeout), tls)
     except _native.LinkError as error:
         return {"unanswered": str(error), "kind": error.kind}
 

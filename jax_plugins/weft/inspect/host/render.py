@@ -20,10 +20,11 @@ def render(report: Report) -> None:
 def _host(report: Report) -> Table:
     limits, memory = report["limits"], report["shared_memory"]
     locked, shm = limits["locked_memory"], memory["dev_shm_bytes"]
+    files, raised = limits["open_files"], limits["open_files_raised"]
     rows = [
         ("versions", ", ".join(f"{name} {each}" for name, each in report["versions"].items())),
         ("cores", limits["cores"]),
-        ("open files", limits["open_files"] or "unlimited"),
+        ("open files", files if files == raised else f"{files}, which weft raises to {raised}"),
         ("threads", limits["threads"] or "unlimited"),
         ("locked memory", "unlimited" if locked is None else size(locked)),
         ("shared memory", memory["problem"] or "works"),
@@ -54,10 +55,12 @@ def _interfaces(report: Report) -> Table:
 def _rdma(report: Report) -> Table:
     def row(port: dict[str, Any]) -> list[Any]:
         gids = [f"{each['index']}: {each['gid']} ({each['type']})" for each in port["gids"]]
+        node = "" if port["numa_node"] is None else f", NUMA node {port['numa_node']}"
+        partitions = ", ".join(port["partition_keys"]) or "none"
         return [
             f"{port['device']}:{port['port']}",
             port["state"],
-            f"{port['link_layer']}, MTU {port['mtu']}",
+            f"{port['link_layer']}, MTU {port['mtu']}{node}\npartitions {partitions}",
             "\n".join(gids) or "none",
             f"no: {port['problem']}" if port["problem"] else "yes",
         ]

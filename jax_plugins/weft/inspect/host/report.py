@@ -1,5 +1,6 @@
 """Surveys this host with the code that a joining process uses. It opens no backend."""
 
+import dataclasses
 import os
 import platform
 import re
@@ -13,7 +14,8 @@ import psutil
 from jax_plugins.weft import __version__, _native, memfd, settings
 from jax_plugins.weft.errors import WeftError
 from jax_plugins.weft.inspect.display import finding, size
-from jax_plugins.weft.job import network
+from jax_plugins.weft.job import network, transports
+from weft_coordinator import open_files
 from weft_coordinator.address import parse_typed
 
 Report = dict[str, Any]
@@ -72,7 +74,12 @@ def _settings(findings: list[dict[str, str]]) -> tuple[settings.Settings, dict[s
     if "WEFT_TOKEN" in shown:
         shown["WEFT_TOKEN"] = "(hidden)"
     findings += [finding("warning", message) for message in settings.unknown_names()]
-    return settings.read(valid), shown
+    chosen = settings.read(valid)
+    try:
+        settings.check_tls(chosen)
+    except WeftError as error:
+        findings.append(finding("error", error.problem))
+    return chosen, shown
 
 
 def _versions(findings: list[dict[str, str]]) -> dict[str, str]:
@@ -143,28 +150,32 @@ def _shared_memory() -> dict[str, Any]:
     }
 
 
-def _open_rdma(choice: str, address: str) -> dict[str, str | None]:
+def _open_rdma(chosen: settings.Settings, address: str) -> dict[str, str | None]:
+    """As for the first process of this host."""
+    endpoint = _native.Endpoint()
     try:
-        return {"choice": _native.Endpoint().open_rdma(choice, address), "problem": None}
+        choice = transports.open_rdma(endpoint, chosen, address, 0)
     except RuntimeError as error:
-        return {"choice": None, "problem": str(error)}
+        return {"choice": None, "why": None, "problem": str(error)}
+    return {"choice": choice, "why": endpoint.rdma_reason, "problem": None}
 
 
 def _rdma(chosen: settings.Settings, address: str) -> dict[str, Any]:
     try:
         ports = _native.describe_rdma_ports(address)
     except RuntimeError as error:
-        return {"ports": [], "choice": None, "problem": str(error)}
+        return {"ports": [], "choice": None, "why": None, "problem": str(error)}
     for port in ports:
-        name = f"{port['device']}:{port['port']}"
-        port["problem"] = port["problem"] or _open_rdma(name, address)["problem"]
-    return {"ports": ports, **_open_rdma(chosen.rdma_device, address)}
+        only = dataclasses.replace(chosen, rdma_device=f"{port['device']}:{port['port']}")
+        port["problem"] = port["problem"] or _open_rdma(only, address)["problem"]
+    return {"ports": ports, **_open_rdma(chosen, address)}
 
 
 def _limits() -> dict[str, int | None]:
     soft = {name: resource.getrlimit(kind)[0] for name, kind in _LIMITS.items()}
     return {
         **{name: None if n == resource.RLIM_INFINITY else n for name, n in soft.items()},
+        "open_files_raised": open_files.highest_limit(),
         "cores": len(os.sched_getaffinity(0)),
     }
 
@@ -187,12 +198,13 @@ def _transports(
 ) -> dict[str, dict[str, str | None]]:
     """What would carry collectives to a process on this host, and to one on another."""
     rdma, forced = report["rdma"], chosen.transport
+    is_wanted = forced == "auto" and not chosen.tls
     no_memory = report["shared_memory"]["problem"]
     if no_memory and forced in ("auto", "shm"):
         findings.append(finding("error", no_memory, "Set WEFT_TRANSPORT=tcp."))
     if rdma["problem"] and forced == "rdma":
         findings.append(finding("error", f"WEFT_TRANSPORT=rdma, but {rdma['problem']}"))
-    elif rdma["problem"] and forced == "auto" and (rdma["ports"] or chosen.rdma_device):
+    elif rdma["problem"] and is_wanted and (rdma["ports"] or chosen.rdma_device):
         findings.append(finding("warning", f"weft would use TCP, since {rdma['problem']}"))
     locked = report["limits"]["locked_memory"]
     if rdma["choice"] and locked is not None and locked < _AMPLE_LOCKED_MEMORY and os.geteuid():
@@ -207,8 +219,9 @@ def _transports(
         near = "shm", "for processes of one user in one container; it doesn't fill /dev/shm"
         far = "tcp", rdma["problem"]
         if rdma["choice"]:
-            which = "WEFT_RDMA_DEVICE" if chosen.rdma_device else "the first usable port"
-            far = "rdma", f"{rdma['choice']} ({which}), or TCP to a host that it can't reach"
+            far = "rdma", f"{rdma['choice']} ({rdma['why']}), or TCP to a host that it can't reach"
+        if chosen.tls:
+            far = "tcp", "WEFT_TLS=on, which RDMA can't carry"
     return {
         "this_host": {"transport": near[0], "why": near[1]},
         "other_hosts": {"transport": far[0], "why": far[1]},

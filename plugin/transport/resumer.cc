@@ -1,0 +1,199 @@
+#include "transport/resumer.h"
+
+#include "base/log.h"
+
+namespace weft {
+namespace {
+
+// How often sockets that nobody is using are looked at.
+constexpr int kWatchMs = 100;
+constexpr Duration kCallLimit = 1s;
+// A link can go on trying, since the hub reports a death meanwhile.
+constexpr Duration kLinkPatience = 5s;
+// A control connection is how the hub learns of one. After a reset it waits only for the peer, who
+// finds out by its next heartbeat, to call from the other side of a firewall.
+constexpr Duration kControlPatience = 400ms;
+constexpr size_t kLinkHistory = 256 << 10;
+constexpr size_t kControlHistory = 16 << 10;
+
+LinkError Broken(const char* how) { return LinkError(LinkError::Kind::kBroken, how); }
+
+constexpr char kForgotten[] = "it was reset, and one end had given it up or never had it";
+
+}  // namespace
+
+// One with no offer only asks how far the peer has got.
+struct Resumer::Request {
+  Wire::Progress progress;
+  Hello hello;
+  uint32_t unused = 0;
+};
+
+// If its offer is the request's, both ends go on with this socket or both give up.
+struct Resumer::Reply {
+  Wire::Progress progress;
+  uint64_t is_known = 0;
+};
+
+Resumer::Resumer(const Topology& topology, const Security& security, Orphan on_orphan)
+    : topology_(topology), security_(security), on_orphan_(std::move(on_orphan)) {}
+
+void Resumer::Stop() {
+  stopping_ = true;
+  if (std::lock_guard lock(mutex_); waker_) waker_->Wake();
+  crew_.Stop();
+}
+
+void Resumer::Keep(const std::shared_ptr<Wire>& wire, const Hello& hello, int process,
+                   bool calling) {
+  std::lock_guard lock(mutex_);
+  if (!waker_) {
+    waker_ = std::make_shared<Waker>();
+    crew_.Start([this] { Watch(); });
+  }
+  wire->MakeResumable(waker_, hello.purpose == Purpose::kLink ? kLinkHistory : kControlHistory);
+  kept_[hello.nonce].reset(new Kept{wire, hello, process, calling});
+}
+
+DeadlineCheck Resumer::Limit(Duration limit) const {
+  return [this, check = GiveUpAfter(limit)] { crew_.CheckRunning(), check(); };
+}
+
+void Resumer::Watch() {
+  std::vector<std::shared_ptr<Kept>> all;
+  std::vector<pollfd> fds;
+  while (!stopping_) {
+    all.clear();
+    {
+      std::lock_guard lock(mutex_);
+      std::erase_if(kept_, [](const auto& entry) { return entry.second->wire.expired(); });
+      for (const auto& [nonce, kept] : kept_) all.push_back(kept);
+    }
+    fds = {{waker_->fd(), POLLIN, 0}};
+    for (const std::shared_ptr<Kept>& kept : all) {
+      const std::shared_ptr<Wire> wire = kept->wire.lock();
+      if (!wire) continue;
+      wire->Attend();
+      if (wire->is_resending()) fds.push_back(wire->Watch(POLLOUT));
+      const std::optional<LinkError> fault = wire->fault();
+      try {
+        if (const uint64_t question = wire->TakeQuestion()) {
+          crew_.Start([=, this] { Ask(*kept, question); });
+        }
+        if (!fault || kept->is_mending.exchange(true)) continue;
+        crew_.Start([=, this] {
+          Mend(*kept, *fault);
+          kept->is_mending = false;
+        });
+      } catch (const std::exception&) {  // There is no thread to be had.
+        if (fault) wire->Lose(*fault);
+      }
+    }
+    poll(fds.data(), fds.size(), kWatchMs);
+    waker_->Clear();
+  }
+}
+
+void Resumer::Mend(const Kept& kept, const LinkError& fault) {
+  const bool is_link = kept.hello.purpose == Purpose::kLink;
+  const bool was_closed = fault.kind() == LinkError::Kind::kClosed;
+  const Duration patience = was_closed && is_link ? kLinkPatience
+                            : fault.is_reset()    ? kControlPatience
+                                                  : Duration();
+  Time deadline = Clock::now() + patience;
+  uint64_t beaten = 0;
+  std::string obstacle;
+  for (Duration pause = 2ms; !stopping_; pause = std::min<Duration>(2 * pause, 100ms)) {
+    try {
+      beaten = Offer(kept, beaten);
+      deadline = Clock::now() + kCallLimit;  // It has answered, so the next call has a chance.
+    } catch (...) {
+      obstacle = CurrentError().what();
+    }
+    const std::shared_ptr<Wire> wire = kept.wire.lock();
+    if (!wire || !wire->fault()) return;
+    if (Clock::now() < deadline) {
+      std::this_thread::sleep_for(pause);
+      if (!wire->fault()) return;
+    } else if (was_closed && is_link) {
+      return wire->Lose(LinkError(LinkError::Kind::kCut, "it was cut, and when called again, ",
+                                  "process ", kept.process, " ", obstacle));
+    } else {
+      return wire->Lose(fault);
+    }
+  }
+}
+
+ConnectionPtr Resumer::CallPeer(const Kept& kept, const DeadlineCheck& check_deadline) const {
+  const Process& peer = topology_.process(kept.process);
+  Hello hello{.purpose = Purpose::kResume, .epoch = kept.hello.epoch};
+  return Call([&] { return ConnectTcp(peer.address, peer.port, Limit(kCallLimit)); }, hello,
+              security_, check_deadline);
+}
+
+uint64_t Resumer::Offer(const Kept& kept, uint64_t beaten) {
+  // A port that accepts has a process behind it, though that may be frozen for now.
+  const DeadlineCheck check_deadline = Limit(kSilenceLimit);
+  const ConnectionPtr connection = CallPeer(kept, check_deadline);
+  const std::shared_ptr<Wire> wire = kept.wire.lock();
+  const auto mine = wire ? wire->MakeOffer(beaten, kept.calling) : std::nullopt;
+  if (!mine) return beaten;
+  connection->SendAll(BytesOf(Request{*mine, kept.hello}), check_deadline);
+  Reply reply;
+  connection->ReceiveAll(MutableBytesOf(reply), check_deadline);
+  if (!reply.is_known) {
+    wire->Lose(Broken(kForgotten));
+  } else if (reply.progress.offer == mine->offer) {
+    Conclude(kept, *connection, *mine, reply.progress);
+  }
+  return reply.progress.offer;
+}
+
+void Resumer::Ask(const Kept& kept, uint64_t question) {
+  const DeadlineCheck check_deadline = Limit(kLinkPatience);
+  const ConnectionPtr connection = CallPeer(kept, check_deadline);
+  connection->SendAll(BytesOf(Request{.hello = kept.hello}), check_deadline);
+  Reply reply;
+  connection->ReceiveAll(MutableBytesOf(reply), check_deadline);
+  const std::shared_ptr<Wire> wire = kept.wire.lock();
+  if (wire && reply.is_known) wire->Answer(question, reply.progress.written);
+}
+
+void Resumer::Answer(ConnectionPtr connection) {
+  crew_.Start([this, shared = std::shared_ptr(std::move(connection))] { Consider(*shared); });
+}
+
+void Resumer::Consider(Connection& connection) {
+  const DeadlineCheck check_deadline = Limit(kSilenceLimit);
+  Request request;
+  connection.ReceiveAll(MutableBytesOf(request), check_deadline);
+  std::shared_ptr<Kept> kept;
+  if (std::lock_guard lock(mutex_); kept_.contains(request.hello.nonce)) {
+    kept = kept_.at(request.hello.nonce);
+  }
+  const std::shared_ptr<Wire> wire = kept ? kept->wire.lock() : nullptr;
+  const bool is_taken = wire && wire->TakeOffer(request.progress.offer);
+  Reply reply;
+  if (wire && !wire->is_lost()) reply = {wire->progress(), true};
+  connection.SendAll(BytesOf(reply), check_deadline);
+  if (!kept) on_orphan_(request.hello, Broken(kForgotten));
+  if (is_taken && reply.progress.offer == request.progress.offer) {
+    Conclude(*kept, connection, reply.progress, request.progress);
+  }
+}
+
+void Resumer::Conclude(const Kept& kept, Connection& connection, const Wire::Progress& mine,
+                       const Wire::Progress& theirs) {
+  const std::shared_ptr<Wire> wire = kept.wire.lock();
+  if (!wire) return;
+  if (theirs.received < mine.oldest || mine.received < theirs.oldest) {
+    return wire->Lose(Broken("it was reset, and bytes that had been acknowledged were lost"));
+  }
+  if (!wire->Attach(connection.wire()->Release(), mine.offer, theirs.received)) return;
+  Log(has_warned_.exchange(true) ? LogLevel::kInfo : LogLevel::kWarning, "the ",
+      kept.hello.purpose == Purpose::kLink ? "TCP link" : "control connection", " to ",
+      topology_.DescribeProcess(kept.process),
+      " was cut, as by a NAT or a firewall, and has been resumed with nothing lost.");
+}
+
+}  // namespace weft
