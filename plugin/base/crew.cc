@@ -26,9 +26,15 @@ void Crew::CheckRunning() const {
   if (stopping_) throw Error(Code::kCancelled, "this process is closing its connections");
 }
 
+void Crew::Pause(Duration duration) {
+  std::unique_lock lock(mutex_);
+  stopped_.wait_for(lock, duration, [&] { return stopping_.load(); });
+}
+
 void Crew::Stop() {
   std::unique_lock lock(mutex_);
   stopping_ = true;
+  stopped_.notify_all();
   std::list<Worker> workers = std::move(workers_);
   workers_.clear();
   lock.unlock();

@@ -2,11 +2,14 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <functional>
 #include <list>
 #include <mutex>
 #include <string>
 #include <thread>
+
+#include "base/types.h"
 
 namespace weft {
 
@@ -22,6 +25,9 @@ class Crew {
   // Throws once Stop has been called. A task that waits calls it several times a second.
   void CheckRunning() const;
 
+  // Sleeps, but no longer than until Stop is called.
+  void Pause(Duration duration);
+
   // Returns when every task has ended.
   void Stop();
 
@@ -34,6 +40,7 @@ class Crew {
   const std::string name_;
   std::atomic<bool> stopping_{false};
   std::mutex mutex_;
+  std::condition_variable stopped_;
   std::list<Worker> workers_;
 };
 

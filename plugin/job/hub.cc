@@ -114,7 +114,7 @@ void Hub::Serve(int process, bool check_health) {
     member.stream->Flush();
     if (check_health) member.stream->CheckHealth();
   } catch (...) {
-    const LinkError error = CurrentLinkError();
+    const LinkError error = NoticeStream::WhyEnded(member.heard);
     const std::string cause = DescribeLoss(topology_, process, error);
     if (IsNetworksFault(error) && !member.left) Fail({Code::kUnavailable, cause});
     member.stream->TryToFlush();

@@ -133,7 +133,7 @@ void Membership::Run() {
     }
   } catch (...) {
     const int hub = topology_.hub();
-    const LinkError error = CurrentLinkError();
+    const LinkError error = NoticeStream::WhyEnded(heard_);
     const std::string cause = DescribeLoss(topology_, hub, error);
     if (IsNetworksFault(error)) {
       const notice::Failure failure{Code::kUnavailable, cause};

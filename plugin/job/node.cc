@@ -54,14 +54,22 @@ void Node::CallHub() {
     if (const std::optional<Error> why = membership_.WhyUnreachable(hub)) throw *why;
     limit();
   };
+  const auto call = [&](Purpose purpose) {
+    return fabric_.CallProcess(hub, {.purpose = purpose, .from = static_cast<int16_t>(self)},
+                               check);
+  };
   try {
-    const Hello hello{.purpose = Purpose::kControl, .from = static_cast<int16_t>(self)};
-    membership_.Connect(fabric_.CallProcess(hub, hello, check));
+    membership_.Connect(call(Purpose::kControl));
   } catch (const Error&) {
     const LinkError error = CurrentLinkError();
     const std::string cause = DescribeLoss(topology_, hub, error);
     if (!topology_.recoverable()) throw Error(error.code(), "weft: ", cause);
-    membership_.Lose(hub, cause);
+    return membership_.Lose(hub, cause);
+  }
+  try {
+    call(Purpose::kLifeline);
+  } catch (const Error&) {
+    // Whatever has happened to the hub, the control connection will tell.
   }
 }
 
@@ -103,13 +111,13 @@ void Node::Linger(Duration limit, Duration grace) {
 }
 
 void Node::Answer(const Hello& hello, ConnectionPtr connection) {
-  if (hello.purpose == Purpose::kLink || hello.purpose == Purpose::kResume) {
-    fabric_.Answer(hello, std::move(connection));
-  } else if (hello.purpose == Purpose::kControl && hub_) {
-    fabric_.Adopt(*connection, hello, hello.from);
-    hub_->Admit(hello.from, std::move(connection));
-  } else if (hello.purpose == Purpose::kStatus) {
+  if (hello.purpose == Purpose::kStatus) {
     SendStatus(*connection, Status());
+  } else if (hello.purpose != Purpose::kControl) {
+    fabric_.Answer(hello, std::move(connection));
+  } else if (hub_) {
+    fabric_.Adopt(*connection, hello);
+    hub_->Admit(hello.from, std::move(connection));
   }
 }
 

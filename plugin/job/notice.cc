@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "job/codec.h"
+#include "transport/resumer.h"
 
 namespace weft {
 
@@ -71,6 +72,13 @@ Notice Decode(Bytes bytes) {
 NoticeStream::NoticeStream(ConnectionPtr connection, std::shared_ptr<Waker> waker)
     : connection_(std::move(connection)) {
   connection_->wire()->SetWaker(std::move(waker));
+}
+
+LinkError NoticeStream::WhyEnded(Time heard) {
+  const LinkError error = CurrentLinkError();
+  // A reset that follows a silence is as likely to be from a host that has started again.
+  const bool was_silent = Clock::now() - heard > kResumeLimit + 2 * kSilentAfter;
+  return error.kind() == LinkError::Kind::kCut && was_silent ? LinkError::Vanished() : error;
 }
 
 pollfd NoticeStream::Watch() const {

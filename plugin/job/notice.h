@@ -100,6 +100,8 @@ class NoticeStream {
   pollfd Watch() const;
   // Whether Next has something to give or to throw, whatever polling shows.
   bool has_news() const { return connection_->wire()->has_news(); }
+  // The exception being handled, which Next or Flush threw, given when the peer was last heard.
+  static LinkError WhyEnded(Time heard);
   // Why its connection is being resumed, if it is.
   std::optional<LinkError> fault() const { return connection_->wire()->fault(); }
   void CheckHealth() { connection_->CheckHealth(); }

@@ -147,7 +147,7 @@ void Watchdog::Lost(int peer, const LinkError& error) {
     const std::optional<Blame> blame = FindBlame();
     const bool is_silent = blame && blame->silent && topology_.owner(blame->culprit) == process;
     if (is_silent || !membership_.HearsHub() || membership_.HasLeft(process)) {
-      Lost(peer, LinkError::Closed());
+      Lost(peer, LinkError::Vanished());
     }
   }
   if (IsNetworksFault(error)) {

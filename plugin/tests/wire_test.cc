@@ -134,8 +134,9 @@ TEST_CASE("no key is ever on the wire, and with TLS nor is any array or label") 
       }
     }
     const Keys keys = TestSecurity().keys;
+    const Hello hello;
     CHECK_FALSE((Contains(seen, keys.call) || Contains(seen, keys.answer)));
-    for (const Bytes part : {Noise(0, 16), Noise(1, 16), BytesOf(Hello().magic),
+    for (const Bytes part : {Noise(0, 16), Noise(1, 16), BytesOf(hello.magic),
                              std::as_bytes(std::span(std::string_view("all-reduce")))}) {
       CHECK_EQ(Contains(seen, part), !tls);
     }
@@ -231,7 +232,7 @@ TEST_CASE("connections that are cut at random in the middle of collectives lose 
     CheckCollective(cluster, OpKind::kAllToAll, cluster.devices(), 8);
     std::set<int> ports;
     for (const int process : {0, 1, 2}) ports.insert(cluster.topology().process(process).port);
-    std::atomic<int> cuts = 0;
+    std::atomic<int> cuts = 0, round = 0;
     std::jthread vandal([&](std::stop_token stop) {
       for (std::mt19937 random(1); !stop.stop_requested();) {
         // Either end of any connection. What has been acknowledged can still be read, as after a
@@ -246,10 +247,14 @@ TEST_CASE("connections that are cut at random in the middle of collectives lose 
           continue;
         }
         cuts += shutdown(fd, SHUT_RDWR) == 0;
-        std::this_thread::sleep_for(kBytesAreSlow ? 100ms : 15ms);
+        // Two to a collective, so that the second may meet the mending of the first.
+        for (const int now = round; cuts % 2 == 0 && round == now && !stop.stop_requested();) {
+          std::this_thread::sleep_for(1ms);
+        }
+        std::this_thread::sleep_for(random() % 4000 * 1us);
       }
     });
-    for (int round = 0; cuts < (kBytesAreSlow ? 8 : 60); ++round) {
+    for (; cuts < (kBytesAreSlow ? 16 : 50); ++round) {
       const OpKind kind = round % 2 ? OpKind::kAllReduce : OpKind::kAllToAll;
       CheckCollective(cluster, kind, cluster.devices(),
                       round % 3 && !kBytesAreSlow ? 3'000'000 : 60'000);
@@ -303,6 +308,18 @@ TEST_CASE("a link that can't be opened again is not taken for a crash") {
     for (const std::string& part : {job.Name(1), job.Name(2), Cat("broke while both were alive")}) {
       CHECK_MENTIONS(error, part);
     }
+  }
+}
+
+TEST_CASE("nor is a control connection") {
+  Relayed job(false);
+  CheckNoErrors(job.Sum(8));
+  for (const int process : {0, 1}) job.relay(process).Close();
+  job.relay(0).Reset();
+  for (const int process : {0, 1}) {
+    CHECK_MENTIONS(job.AwaitFailure(process),
+                   Cat("the control connection between ", job.Name(process), " and ",
+                       job.Name(1 - process), " broke while both were alive"));
   }
 }
 

@@ -31,7 +31,7 @@ struct Security {
   bool tls = false;  // On every TCP connection.
 };
 
-enum class Purpose : uint8_t { kLink, kControl, kStatus, kResume };
+enum class Purpose : uint8_t { kLink, kControl, kStatus, kResume, kLifeline };
 
 using Nonce = std::array<std::byte, 16>;
 
@@ -41,7 +41,7 @@ struct Hello {
   uint16_t version = kProtocolVersion;
   Purpose purpose = Purpose::kLink;
   Transport transport = Transport::kTcp;
-  int16_t from = 0;  // A device, or for kControl a process.
+  int16_t from = 0;  // A device, or for kControl and kLifeline a process.
   int16_t to = 0;
   uint32_t epoch = 0;  // The membership that the call belongs to.
   int32_t lane = 0;

@@ -106,17 +106,15 @@ ConnectionPtr Fabric::CallProcess(int process, Hello hello, const DeadlineCheck&
     }
   };
   ConnectionPtr connection = Call(connect, hello, options_.security, check_deadline);
-  if (hello.transport != Transport::kShm) {
-    connection->Settle();
-    resumer_.Keep(connection->wire(), hello, process, true);
-  }
+  Keep(*connection, hello, process, true);
   return connection;
 }
 
-void Fabric::Adopt(Connection& connection, const Hello& hello, int process) {
+void Fabric::Keep(Connection& connection, const Hello& hello, int process, bool calling) {
   if (hello.transport == Transport::kShm) return;
-  connection.Settle();
-  resumer_.Keep(connection.wire(), hello, process, false);
+  // One that has settled says so when it ends, and a lifeline must say nothing.
+  if (hello.purpose != Purpose::kLifeline) connection.Settle();
+  resumer_.Keep(connection.wire(), hello, process, calling);
 }
 
 std::optional<Route> Fabric::RouteOf(const Hello& hello) const {
@@ -129,11 +127,12 @@ std::optional<Route> Fabric::RouteOf(const Hello& hello) const {
 
 void Fabric::Answer(const Hello& hello, ConnectionPtr connection) {
   if (hello.purpose == Purpose::kResume) return resumer_.Answer(std::move(connection));
+  if (hello.purpose == Purpose::kLifeline) return Adopt(*connection, hello);
   const std::optional<Route> route = RouteOf(hello);
   if (!route) {
     throw Error(Code::kInvalidArgument, "a call from device ", hello.from, " to device ", hello.to);
   }
-  Adopt(*connection, hello, topology_.owner(hello.from));
+  Keep(*connection, hello, topology_.owner(hello.from), false);
   if (hello.transport != Transport::kRdma) {
     return SetUpAnswered(*route, hello.transport, std::move(connection));
   }

@@ -48,16 +48,19 @@ class Fabric {
   // has come, and is then woken. Throws LinkError if the peer can't be reached.
   std::unique_ptr<Link> Open(Route route, const DeadlineCheck& check_deadline);
 
-  // Takes a kLink or kResume connection from the listener. It waits for nothing.
+  // Takes a kLink, kResume or kLifeline connection from the listener. It waits for nothing.
   void Answer(const Hello& hello, ConnectionPtr connection);
 
   // Connects to another process's listener. Over TCP, the connection is resumed after a reset.
   ConnectionPtr CallProcess(int process, Hello hello, const DeadlineCheck& check_deadline);
-  // Does that for a connection that `process` has made to this one.
-  void Adopt(Connection& connection, const Hello& hello, int process);
+  // Does that for a connection that a process, and not a device, has made to this one.
+  void Adopt(Connection& connection, const Hello& hello) {
+    Keep(connection, hello, hello.from, false);
+  }
 
  private:
   Transport Choose(int process) const;
+  void Keep(Connection& connection, const Hello& hello, int process, bool calling);
   std::optional<Route> RouteOf(const Hello& hello) const;
   std::unique_ptr<Link> SetUp(Route route, Transport transport, ConnectionPtr connection,
                               const DeadlineCheck& check_deadline);

@@ -43,6 +43,12 @@ class LinkError : public Error {
       : Error(Code::kUnavailable, parts...), kind_(kind) {}
 
   static LinkError Closed() { return LinkError(Kind::kClosed, "closed its connection"); }
+  // For a kCut that nothing else explains.
+  static LinkError Vanished() {
+    return LinkError(Kind::kOther,
+                     "closed its connection, or the network did, and can't be called "
+                     "again. See its log, and check its host");
+  }
   // By the peer's kernel, as when it dies with bytes unread, or by something on the way.
   static LinkError Reset() {
     LinkError error = Closed();

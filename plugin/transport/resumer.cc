@@ -8,17 +8,23 @@ namespace {
 // How often sockets that nobody is using are looked at.
 constexpr int kWatchMs = 100;
 constexpr Duration kCallLimit = 1s;
-// A link can go on trying, since the hub reports a death meanwhile.
-constexpr Duration kLinkPatience = 5s;
-// A control connection is how the hub learns of one. After a reset it waits only for the peer, who
-// finds out by its next heartbeat, to call from the other side of a firewall.
-constexpr Duration kControlPatience = 400ms;
+// For a peer that answers only once the time is up, as after a freeze.
+constexpr int kLateCalls = 3;
 constexpr size_t kLinkHistory = 256 << 10;
 constexpr size_t kControlHistory = 16 << 10;
 
 LinkError Broken(const char* how) { return LinkError(LinkError::Kind::kBroken, how); }
 
 constexpr char kForgotten[] = "it was reset, and one end had given it up or never had it";
+
+struct Deciding {
+  ~Deciding() {
+    if (wire != nullptr) wire->EndOffer(offer);
+  }
+
+  Wire* wire;
+  uint64_t offer;
+};
 
 }  // namespace
 
@@ -52,6 +58,7 @@ void Resumer::Keep(const std::shared_ptr<Wire>& wire, const Hello& hello, int pr
     crew_.Start([this] { Watch(); });
   }
   wire->MakeResumable(waker_, hello.purpose == Purpose::kLink ? kLinkHistory : kControlHistory);
+  if (hello.purpose == Purpose::kLifeline) lifelines_[process] = wire;
   kept_[hello.nonce].reset(new Kept{wire, hello, process, calling});
 }
 
@@ -73,7 +80,7 @@ void Resumer::Watch() {
     for (const std::shared_ptr<Kept>& kept : all) {
       const std::shared_ptr<Wire> wire = kept->wire.lock();
       if (!wire) continue;
-      wire->Attend();
+      wire->Attend(kept->hello.purpose != Purpose::kLifeline);
       if (wire->is_resending()) fds.push_back(wire->Watch(POLLOUT));
       const std::optional<LinkError> fault = wire->fault();
       try {
@@ -94,33 +101,46 @@ void Resumer::Watch() {
   }
 }
 
+std::shared_ptr<Wire> Resumer::LifelineTo(int process) {
+  std::lock_guard lock(mutex_);
+  const auto found = lifelines_.find(process);
+  return found == lifelines_.end() || found->second->is_lost() ? nullptr : found->second;
+}
+
 void Resumer::Mend(const Kept& kept, const LinkError& fault) {
-  const bool is_link = kept.hello.purpose == Purpose::kLink;
-  const bool was_closed = fault.kind() == LinkError::Kind::kClosed;
-  const Duration patience = was_closed && is_link ? kLinkPatience
-                            : fault.is_reset()    ? kControlPatience
-                                                  : Duration();
-  Time deadline = Clock::now() + patience;
+  const bool is_control = kept.hello.purpose == Purpose::kControl;
+  const std::shared_ptr<Wire> lifeline = is_control ? LifelineTo(kept.process) : nullptr;
+  // Otherwise it calls once: it has waited long enough, or nothing else would tell of a death.
+  const bool persists =
+      fault.kind() == LinkError::Kind::kClosed && (!is_control || lifeline != nullptr);
+  const Time deadline = Clock::now() + kResumeLimit;
   uint64_t beaten = 0;
-  std::string obstacle;
+  int late_answers = 0;
   for (Duration pause = 2ms; !stopping_; pause = std::min<Duration>(2 * pause, 100ms)) {
+    bool has_answered = false;
+    std::string obstacle = "did not take it up";
     try {
-      beaten = Offer(kept, beaten);
-      deadline = Clock::now() + kCallLimit;  // It has answered, so the next call has a chance.
+      // A port that accepts has a process behind it, though that may be frozen for now.
+      const ConnectionPtr connection = CallPeer(kept, Limit(kSilenceLimit));
+      has_answered = true;
+      beaten = Offer(kept, *connection, beaten);
     } catch (...) {
       obstacle = CurrentError().what();
+      Log(LogLevel::kDebug, "cannot resume a connection yet: process ", kept.process, " ",
+          obstacle);
     }
     const std::shared_ptr<Wire> wire = kept.wire.lock();
     if (!wire || !wire->fault()) return;
-    if (Clock::now() < deadline) {
-      std::this_thread::sleep_for(pause);
-      if (!wire->fault()) return;
-    } else if (was_closed && is_link) {
-      return wire->Lose(LinkError(LinkError::Kind::kCut, "it was cut, and when called again, ",
-                                  "process ", kept.process, " ", obstacle));
-    } else {
-      return wire->Lose(fault);
+    if (!wire->is_deciding()) {
+      const bool is_dead = lifeline && lifeline->is_closed_by_peer();
+      if (!has_answered && (is_dead || !persists)) return wire->Lose(fault);
+      if (Clock::now() > deadline && (!has_answered || ++late_answers > kLateCalls)) {
+        return wire->Lose(LinkError(LinkError::Kind::kCut, "it was cut, and when called again, ",
+                                    "process ", kept.process, " ", obstacle));
+      }
     }
+    crew_.Pause(pause);
+    if (!wire->fault()) return;
   }
 }
 
@@ -131,26 +151,25 @@ ConnectionPtr Resumer::CallPeer(const Kept& kept, const DeadlineCheck& check_dea
               security_, check_deadline);
 }
 
-uint64_t Resumer::Offer(const Kept& kept, uint64_t beaten) {
-  // A port that accepts has a process behind it, though that may be frozen for now.
+uint64_t Resumer::Offer(const Kept& kept, Connection& connection, uint64_t beaten) {
   const DeadlineCheck check_deadline = Limit(kSilenceLimit);
-  const ConnectionPtr connection = CallPeer(kept, check_deadline);
   const std::shared_ptr<Wire> wire = kept.wire.lock();
   const auto mine = wire ? wire->MakeOffer(beaten, kept.calling) : std::nullopt;
   if (!mine) return beaten;
-  connection->SendAll(BytesOf(Request{*mine, kept.hello}), check_deadline);
+  const Deciding deciding{wire.get(), mine->offer};
+  connection.SendAll(BytesOf(Request{*mine, kept.hello}), check_deadline);
   Reply reply;
-  connection->ReceiveAll(MutableBytesOf(reply), check_deadline);
+  connection.ReceiveAll(MutableBytesOf(reply), check_deadline);
   if (!reply.is_known) {
     wire->Lose(Broken(kForgotten));
   } else if (reply.progress.offer == mine->offer) {
-    Conclude(kept, *connection, *mine, reply.progress);
+    Conclude(kept, connection, *mine, reply.progress);
   }
   return reply.progress.offer;
 }
 
 void Resumer::Ask(const Kept& kept, uint64_t question) {
-  const DeadlineCheck check_deadline = Limit(kLinkPatience);
+  const DeadlineCheck check_deadline = Limit(kResumeLimit);
   const ConnectionPtr connection = CallPeer(kept, check_deadline);
   connection->SendAll(BytesOf(Request{.hello = kept.hello}), check_deadline);
   Reply reply;
@@ -172,7 +191,8 @@ void Resumer::Consider(Connection& connection) {
     kept = kept_.at(request.hello.nonce);
   }
   const std::shared_ptr<Wire> wire = kept ? kept->wire.lock() : nullptr;
-  const bool is_taken = wire && wire->TakeOffer(request.progress.offer);
+  const bool is_taken = wire && wire->TakeOffer(request.progress);
+  const Deciding deciding{is_taken ? wire.get() : nullptr, request.progress.offer};
   Reply reply;
   if (wire && !wire->is_lost()) reply = {wire->progress(), true};
   connection.SendAll(BytesOf(reply), check_deadline);
@@ -190,6 +210,7 @@ void Resumer::Conclude(const Kept& kept, Connection& connection, const Wire::Pro
     return wire->Lose(Broken("it was reset, and bytes that had been acknowledged were lost"));
   }
   if (!wire->Attach(connection.wire()->Release(), mine.offer, theirs.received)) return;
+  if (kept.hello.purpose == Purpose::kLifeline) return;
   Log(has_warned_.exchange(true) ? LogLevel::kInfo : LogLevel::kWarning, "the ",
       kept.hello.purpose == Purpose::kLink ? "TCP link" : "control connection", " to ",
       topology_.DescribeProcess(kept.process),

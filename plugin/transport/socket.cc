@@ -72,8 +72,12 @@ void Await(const Fd& socket, short events, const DeadlineCheck& check_deadline) 
                   ")");
 }
 
+bool IsReset(int number) {
+  return number == ECONNRESET || number == EPIPE || number == ECONNABORTED;
+}
+
 [[noreturn]] void ThrowEnded(int number) {
-  if (number == ECONNRESET || number == EPIPE || number == ECONNABORTED) throw LinkError::Reset();
+  if (IsReset(number)) throw LinkError::Reset();
   if (number == ETIMEDOUT) ThrowSilent();
   ThrowErrno("cannot be reached any more", number);
 }
@@ -142,7 +146,8 @@ Fd ConnectTcp(const std::string& text, int port, const DeadlineCheck& check_dead
     socklen_t size = sizeof(error);
     getsockopt(connection.get(), SOL_SOCKET, SO_ERROR, &error, &size);
   }
-  if (error != 0) ThrowErrno("did not accept a connection", error);
+  // One that was made and then reset fails at its first use, as if that had come a moment later.
+  if (error != 0 && !IsReset(error)) ThrowErrno("did not accept a connection", error);
   TuneTcp(connection);
   return connection;
 }
@@ -174,6 +179,11 @@ void CheckNotReset(const Fd& socket) {
   socklen_t size = sizeof(error);
   getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size);
   ThrowEnded(error != 0 ? error : ECONNRESET);
+}
+
+bool IsClosedByPeer(const Fd& socket) {
+  pollfd entry{socket.get(), POLLRDHUP, 0};
+  return poll(&entry, 1, 0) > 0 && entry.revents == POLLRDHUP;
 }
 
 uint64_t Unacknowledged(const Fd& socket) {

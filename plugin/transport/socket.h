@@ -32,6 +32,8 @@ void TuneTcp(const Fd& socket);
 void CheckNotSilent(const Fd& socket);
 // Throws LinkError if the kernel has given the connection up.
 void CheckNotReset(const Fd& socket);
+// Whether the other end has closed it in good order, as a kernel does for a process that dies.
+bool IsClosedByPeer(const Fd& socket);
 // How many of the bytes sent the other host has yet to acknowledge.
 uint64_t Unacknowledged(const Fd& socket);
 

@@ -85,6 +85,19 @@ def test_a_firewall_that_forgets_its_connections_costs_nothing(env):
         assert "has been resumed with nothing lost" in job.logs() and "crashed" not in job.logs()
 
 
+@overlapping(3)
+def test_a_firewall_that_rejects_everything_for_a_while_costs_nothing():
+    source = AFTER_GO.format(size=LARGE, steps=2)
+    with netns.network(2) as net, Trial("1+1", source, hosts=net.hosts) as job:
+        job.ready()
+        net.reject(*net.hosts)
+        (job.folder / "go").touch()
+        time.sleep(1.5)
+        net.unreject()
+        assert job.wait() == [0, 0]
+        assert "has been resumed with nothing lost" in job.logs() and "crashed" not in job.logs()
+
+
 @overlapping(6)
 def test_a_link_that_a_firewall_keeps_closed_is_not_taken_for_a_crash():
     source = AFTER_GO.format(size=LARGE, steps=1)

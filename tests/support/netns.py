@@ -136,9 +136,13 @@ class Network:
         self._reject(host, [f"tcp dport {a} tcp sport {b}" for a, b in pairs if port in (a, b)])
 
     def reject(self, first, second):
-        """Answers every TCP packet between two hosts with a reset."""
+        """Answers every TCP packet between two hosts with a reset, but for JAX's own service."""
         for host, other in (first, second), (second, first):
-            self._reject(host, [f"ip saddr {other.ipv4}"])
+            self._reject(host, [f"ip saddr {other.ipv4} tcp sport != 1234 tcp dport != 1234"])
+
+    def unreject(self):
+        for host in self.hosts:
+            subprocess.run([*host.prefix, "nft", "flush ruleset"], env={"PATH": _PATH}, check=True)
 
     @staticmethod
     def _reject(host, matches):

@@ -85,8 +85,8 @@ class Applicant:
         """Links open on first use, so a job may never need them all. It is taken that every
         process has as many devices."""
         links = devices * devices * (self._count - 1) * (2 if self.process.rdma_port else 1)
-        # Process 0 hears from every other twice: at the coordinator, and at the hub.
-        centre = 2 * self._count if self.process.index == 0 else 0
+        # Process 0 hears from every other once at the coordinator, and twice at the hub.
+        centre = 3 * self._count if self.process.index == 0 else 0
         needed = psutil.Process().num_fds() + _SPARE_FILES + 2 * devices + links + centre
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         if needed > limit:

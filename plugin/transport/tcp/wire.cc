@@ -150,9 +150,10 @@ void Wire::MakeResumable(std::shared_ptr<Waker> resumer, size_t history) {
   outbox_.KeepAtLeast(history);
 }
 
-void Wire::Attend() {
+void Wire::Attend(bool is_read) {
   std::lock_guard lock(mutex_);
   try {
+    if (socket_ && !is_read && IsClosedByPeer(socket_)) throw LinkError::Closed();
     if (socket_) CheckNotReset(socket_);
   } catch (const LinkError& error) {
     Break(error);
@@ -176,24 +177,42 @@ bool Wire::is_lost() const {
   return lost_.has_value();
 }
 
+bool Wire::is_closed_by_peer() const {
+  std::lock_guard lock(mutex_);
+  if (socket_) return IsClosedByPeer(socket_);
+  return fault_ && fault_->kind() == LinkError::Kind::kClosed && !fault_->is_reset();
+}
+
+bool Wire::is_deciding() const {
+  std::lock_guard lock(mutex_);
+  return is_deciding_;
+}
+
 Wire::Progress Wire::progress() const {
   std::lock_guard lock(mutex_);
-  return {offer_, received_, outbox_.begin(), outbox_.end()};
+  return {offer_, attached_, received_, outbox_.begin(), outbox_.end()};
 }
 
 std::optional<Wire::Progress> Wire::MakeOffer(uint64_t beaten, bool parity) {
   std::lock_guard lock(mutex_);
-  if (!fault_) return std::nullopt;
+  if (!fault_ || is_deciding_) return std::nullopt;
+  is_deciding_ = true;
   offer_ = (std::max(offer_, beaten) / 2 + 1) * 2 + parity;
-  return Progress{offer_, received_, outbox_.begin(), outbox_.end()};
+  return Progress{offer_, attached_, received_, outbox_.begin(), outbox_.end()};
 }
 
-bool Wire::TakeOffer(uint64_t offer) {
+bool Wire::TakeOffer(const Progress& theirs) {
   std::lock_guard lock(mutex_);
-  if (lost_ || offer <= offer_) return false;
-  offer_ = offer;
+  if (lost_ || theirs.offer <= offer_ || (is_deciding_ && theirs.attached == offer_)) return false;
+  offer_ = theirs.offer;
+  is_deciding_ = true;
   if (socket_) Break(LinkError::Reset());
   return true;
+}
+
+void Wire::EndOffer(uint64_t offer) {
+  std::lock_guard lock(mutex_);
+  if (offer == offer_) is_deciding_ = false;
 }
 
 bool Wire::Attach(Fd socket, uint64_t offer, uint64_t position) {
@@ -201,6 +220,7 @@ bool Wire::Attach(Fd socket, uint64_t offer, uint64_t position) {
   if (!fault_ || offer != offer_) return false;
   if (position < outbox_.begin() || position > outbox_.end()) return false;
   socket_ = std::move(socket);
+  attached_ = offer;
   fault_.reset();
   sent_ = acknowledged_ = position;
   resend_until_ = outbox_.end();

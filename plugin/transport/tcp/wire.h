@@ -23,6 +23,7 @@ class Wire {
   struct Progress {
     // Either end may offer a new socket, and the offer with the highest number wins.
     uint64_t offer = 0;
+    uint64_t attached = 0;  // The latest offer whose socket it has gone on with.
     uint64_t received = 0;
     uint64_t oldest = 0;   // The first byte that it can send again.
     uint64_t written = 0;  // Always where some call to Send ended.
@@ -60,17 +61,24 @@ class Wire {
   // writes stay in `history` bytes even once acknowledged, since a proxy may have done that.
   void MakeResumable(std::shared_ptr<Waker> resumer, size_t history);
   // Gives up a socket that has been reset, and sends more of what has to be sent again.
-  void Attend();
+  // One that nobody ever reads also gives up a socket that the peer has closed.
+  void Attend(bool is_read);
   bool is_resending() const;
   // Why it is waiting for a socket, if it is.
   std::optional<LinkError> fault() const;
   bool is_lost() const;
+  // In good order, and not by a reset.
+  bool is_closed_by_peer() const;
+  bool is_deciding() const;
   Progress progress() const;
 
   // Makes an offer above `beaten`, unless it needs no socket. The two ends have different `parity`.
   std::optional<Progress> MakeOffer(uint64_t beaten, bool parity);
   // Lets go of its socket for the peer's offer, unless it knows of a later one.
-  bool TakeOffer(uint64_t offer);
+  bool TakeOffer(const Progress& theirs);
+  // Follows each of those two, whatever came of it. Until then the peer may have gone on with that
+  // offer's socket, which must not be passed over, since it has acknowledged what the peer sent.
+  void EndOffer(uint64_t offer);
   // Goes on, from the byte that the peer lacks. Returns false if a later offer has overtaken this.
   bool Attach(Fd socket, uint64_t offer, uint64_t position);
   // Ends it, unless it has found a socket meanwhile.
@@ -90,7 +98,8 @@ class Wire {
   Fd socket_;
   std::shared_ptr<Waker> waker_, resumer_;
   std::optional<LinkError> fault_, lost_;
-  uint64_t offer_ = 0;
+  uint64_t offer_ = 0, attached_ = 0;
+  bool is_deciding_ = false;  // On `offer_`.
 
   Outbox outbox_;
   uint64_t sent_ = 0;
