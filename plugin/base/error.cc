@@ -22,7 +22,7 @@ Error CurrentError() {
 
 std::string ErrnoText(int number) {
   std::string text = std::generic_category().message(number);
-  if (number == EMFILE) text += " (raise the limit with `ulimit -n`)";
+  if (number == EMFILE) text += " (raise the limit with `ulimit -n`, and the hard one if need be)";
   return text;
 }
 

@@ -109,9 +109,12 @@ TEST_CASE("a link has the traffic class, service level and partition that were a
 
 TEST_CASE("an RDMA link outlives a reset of its connection") {
   Cluster cluster(Hosts(2), {.forced = Transport::kRdma, .relays = true});
-  for (int round = 1; round <= 3; ++round) {
+  CheckCollective(cluster, OpKind::kAllReduce, {0, 1}, 8);
+  cluster.relay(1).Reset();
+  // Until after it would have been given up.
+  for (const Time end = Clock::now() + kResumeLimit + 1s; Clock::now() < end;) {
     CheckCollective(cluster, OpKind::kAllReduce, {0, 1}, 100'000);
-    cluster.relay(1).Reset();
+    std::this_thread::sleep_for(500ms);
   }
 }
 

@@ -56,11 +56,6 @@ def test_the_choice_of_adapter_and_of_class(core):
     assert output.count("probing") == output.count("in traffic class 106,") == 2
 
 
-def test_resets_and_tls(core):
-    output = core("--test-case=an RDMA link outlives*,with TLS\\, hosts that*")
-    assert re.search(r"test cases: +2 ", output) and "has been resumed" in output
-
-
 def test_only_some_hosts_have_rdma(core):
     assert "weft: " not in core("--test-case=hosts that lack RDMA*")
 
@@ -102,6 +97,11 @@ def test_a_failed_probe_is_remembered(core, psum):
 
 def test_a_failed_probe_is_an_error_when_rdma_is_required(core, psum):
     assert "using TCP" not in core("--test-case=a failed probe is an error*")
+
+
+def test_resets_and_tls(core, psum):
+    output = core("--test-case=an RDMA link outlives*,with TLS\\, hosts that*")
+    assert re.search(r"test cases: +2 ", output) and "has been resumed" in output
 
 
 def test_a_failed_completion(core, psum):
