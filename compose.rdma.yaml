@@ -11,7 +11,12 @@ x-rdma: &rdma
   devices: [/dev/infiniband]
   ulimits:
     memlock: -1
-  environment: [WEFT_TRANSPORT=rdma, WEFT_RDMA_DEVICE]
+  environment:
+    - WEFT_TRANSPORT=rdma
+    - WEFT_RDMA_DEVICE
+    - WEFT_RDMA_PKEY
+    - WEFT_RDMA_SERVICE_LEVEL
+    - WEFT_RDMA_TRAFFIC_CLASS
 
 services:
   host0: *rdma

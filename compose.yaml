@@ -8,7 +8,7 @@
 
 x-host: &host
   build: .
-  environment: [WEFT_COORDINATOR, WEFT_LOG, WEFT_TOKEN]
+  environment: [WEFT_COORDINATOR, WEFT_LOG, WEFT_TLS, WEFT_TOKEN]
 
 x-toy: &toy
   profiles: [toy]
@@ -16,7 +16,7 @@ x-toy: &toy
     context: .
     args:
       EXTRA: ./examples/custom_device
-  environment: [WEFT_DRIVER=toy, WEFT_LOG, WEFT_TOKEN]
+  environment: [WEFT_DRIVER=toy, WEFT_LOG, WEFT_TLS, WEFT_TOKEN]
 
 # Docker starts a container again if it fails, and the job takes it back.
 x-recovery: &recovery
@@ -24,7 +24,7 @@ x-recovery: &recovery
   build: .
   restart: on-failure
   depends_on: [recovery-coordinator]
-  environment: [WEFT_COORDINATOR=recovery-coordinator:7171, WEFT_LOG, WEFT_TOKEN]
+  environment: [WEFT_COORDINATOR=recovery-coordinator:7171, WEFT_LOG, WEFT_TLS, WEFT_TOKEN]
 
 services:
   host0:
@@ -39,7 +39,7 @@ services:
   coordinator:
     profiles: [coordinator]
     build: .
-    environment: [WEFT_TOKEN]
+    environment: [WEFT_TLS, WEFT_TOKEN]
     command: weft-coordinator --host 0.0.0.0 --port 7171
 
   toy0:
@@ -55,7 +55,7 @@ services:
     profiles: [recovery]
     build: .
     restart: on-failure
-    environment: [WEFT_TOKEN]
+    environment: [WEFT_TLS, WEFT_TOKEN]
     command: weft-coordinator --host 0.0.0.0 --port 7171 --state jobs.db
   recovery0:
     <<: *recovery

@@ -11,7 +11,7 @@
 namespace weft::bare {
 namespace {
 
-constexpr int kRounds = 41;
+constexpr int kRounds = 61;
 
 // As weft's: TLS 1.3, a pre-shared key and AES-128-GCM. It reads ahead, which makes it faster.
 class BareTls {

@@ -293,7 +293,12 @@ TEST_CASE("a reset that has lost acknowledged bytes is blamed on the link") {
   }
 }
 
-TEST_CASE("a link that can't be opened again is not taken for a crash") {
+TEST_CASE("a connection that can't be opened again is not taken for a crash") {
+  Relayed pair(false);  // It loses its control connection meanwhile.
+  CheckNoErrors(pair.Sum(8));
+  for (const int process : {0, 1}) pair.relay(process).Close();
+  pair.relay(0).Reset();
+
   Relayed job(false, 3);
   CheckCollective(job, OpKind::kAllToAll, job.devices(), 8);
   for (const int process : {1, 2}) job.relay(process).Close();
@@ -309,17 +314,10 @@ TEST_CASE("a link that can't be opened again is not taken for a crash") {
       CHECK_MENTIONS(error, part);
     }
   }
-}
-
-TEST_CASE("nor is a control connection") {
-  Relayed job(false);
-  CheckNoErrors(job.Sum(8));
-  for (const int process : {0, 1}) job.relay(process).Close();
-  job.relay(0).Reset();
   for (const int process : {0, 1}) {
-    CHECK_MENTIONS(job.AwaitFailure(process),
-                   Cat("the control connection between ", job.Name(process), " and ",
-                       job.Name(1 - process), " broke while both were alive"));
+    CHECK_MENTIONS(pair.AwaitFailure(process),
+                   Cat("the control connection between ", pair.Name(process), " and ",
+                       pair.Name(1 - process), " broke while both were alive"));
   }
 }
 

@@ -1,13 +1,16 @@
 """WEFT_TLS=on. `make test-tls` runs the tests of failures and of recovery with it too."""
 
 import contextlib
+import shutil
 import socket
 import ssl
+import subprocess
 
 import netns
 import pytest
 from commands import inspect_json, run
-from faults import Trial
+from core import ROOT
+from faults import Trial, need_tls
 from jobs import TLS
 from launchers import Cluster, eventually, listening
 from sniffer import sniffing
@@ -36,6 +39,7 @@ PROGRAM = f"""
 @pytest.mark.parametrize("env", [TLS, {"WEFT_TOKEN": TOKEN}], ids=["on", "off"])
 def test_what_passes_between_hosts(env, tmp_path):
     """A recoverable job has no service of JAX's, so all of its traffic is weft's."""
+    need_tls()
     with netns.network(2) as net, Cluster(tmp_path) as cluster:
         cluster.write(PROGRAM)
         cluster.url = f"tcp://{net.hosts[0].endpoint(29400)}"
@@ -79,6 +83,21 @@ def test_each_command_refuses_what_it_cannot_encrypt(env, why):
         assert done.returncode and why in done.stderr and "Traceback" not in done.stderr
 
 
+def test_a_build_without_openssl_names_the_package(tmp_path):
+    if not shutil.which("cmake"):
+        pytest.skip("needs cmake")
+    no_headers = f"-DCMAKE_FIND_ROOT_PATH={tmp_path}", "-DCMAKE_FIND_ROOT_PATH_MODE_INCLUDE=ONLY"
+    command = "cmake", "-S", ROOT / "plugin", "-B", tmp_path, *no_headers
+    assert "libssl-dev (Debian, Ubuntu)" in subprocess.check_output(command, text=True)
+    units = "".join(each.read_text() for each in tmp_path.rglob("unity_*.cxx"))
+    assert "tls_absent.cc" in units and "transport/tls/" not in units
+    main = '#include "transport/tls_absent.cc"\nint main() { weft::LoadTls(); }'
+    compiler = "c++", "-std=c++20", f"-I{ROOT / 'plugin'}", "-xc++", "-", "-o", tmp_path / "load"
+    subprocess.run(compiler, input=main, text=True, check=True)
+    done = subprocess.run([tmp_path / "load"], capture_output=True, text=True, cwd=tmp_path)
+    assert "has no TLS. Install the headers of OpenSSL 3 (libssl-dev on" in done.stderr
+
+
 def test_rdma_cannot_be_forced():
     with Trial("1-rdma", "jax.devices()", **TLS) as job:
         assert job.wait() == [1]
@@ -86,6 +105,7 @@ def test_rdma_cannot_be_forced():
 
 
 def test_the_inspection_of_a_host_knows_of_it():
+    need_tls()
     report = inspect_json("host", **TLS)
     assert report["transports"]["other_hosts"]["why"].startswith("WEFT_TLS=on")
 
@@ -132,6 +152,7 @@ def test_the_coordinator_speaks_tls_1_3_and_only_to_the_job():
 
 
 def test_launchers_that_differ_are_refused_and_the_job_still_forms(tmp_path):
+    need_tls()
     with Cluster(tmp_path) as cluster, Cluster(tmp_path) as clear:
         cluster.write("")
         leader, _ = cluster.host(0, env=TLS), clear.host(0)

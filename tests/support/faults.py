@@ -89,6 +89,17 @@ class Raised:
     text: str
 
 
+def need_tls():
+    import pytest  # Here, since a job's processes load this module too.
+
+    from jax_plugins.weft import _native
+
+    try:
+        _native.load_tls()
+    except RuntimeError as error:
+        pytest.skip(str(error))
+
+
 def named_in(text):
     """The processes that a message names."""
     return {int(number) for number in re.findall(r"process (\d+)", text)}
@@ -106,6 +117,8 @@ class Trial(Script):
             own |= {"WEFT_TRANSPORT": "tcp", **TLS}
         own |= {key: options.pop(key) for key in list(options) if key.isupper()}
         env = [own | each for each in options.pop("env", [{}] * len(devices))]
+        if any(each.get("WEFT_TLS") for each in env):
+            need_tls()
         self.ranks = range(len(devices))
         super().__init__(source, devices, env=env, prelude=_PRELUDE, forked=True, **options)
 
