@@ -1,5 +1,6 @@
 """The `weft-coordinator` command."""
 
+import difflib
 import signal
 import threading
 from pathlib import Path
@@ -10,6 +11,8 @@ from weft_coordinator import environment, open_files
 from weft_coordinator.address import HostPort, unbracket
 from weft_coordinator.client import DEFAULT_PORT, CoordinatorError
 from weft_coordinator.server import Server
+
+_SETTINGS = {"WEFT_TOKEN", "WEFT_TLS"}
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -40,6 +43,11 @@ def main(host: str, port: int, state: Path | None) -> None:
         tls = environment.switch(text)
     except ValueError:
         raise click.UsageError(f"WEFT_TLS={text!r} is not valid. It must be on or off.") from None
+    for name in sorted(given.keys() - _SETTINGS):
+        for meant in difflib.get_close_matches(name, _SETTINGS, n=1, cutoff=0.85):
+            click.echo(
+                f"weft-coordinator: {name} is not a setting. Did you mean {meant}?", err=True
+            )
     open_files.raise_limit()
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -57,7 +65,7 @@ def main(host: str, port: int, state: Path | None) -> None:
         )
     except CoordinatorError as error:
         raise click.ClickException(str(error)) from None
-    click.echo(f"weft-coordinator: listening on {server.address}")
+    click.echo(f"weft-coordinator: {'with TLS, ' if tls else ''}listening on {server.address}")
     stopping.wait()
     server.stop()
     if errors:

@@ -12,13 +12,14 @@ import grpc
 from weft_coordinator import coordinator_pb2 as pb
 from weft_coordinator import coordinator_pb2_grpc as rpc
 from weft_coordinator import tls as certificates
-from weft_coordinator.job import MAX_TOPOLOGY_BYTES
+from weft_coordinator.job import MAX_TOPOLOGY_BYTES, REJOIN_SECONDS
 from weft_coordinator.secret import credential
 
 DEFAULT_PORT = 7171
 # How long a coordinator may take to come up, or a firewall may stay silent.
 CONNECT_SECONDS = 30.0
 _REPORT_SECONDS = 30.0
+_PAUSE_SECONDS = 0.05
 SUSPICIOUS_SECONDS = 1.0
 """After this long with no answer, and each time it has doubled, a client calls `check_match`."""
 _FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
@@ -105,7 +106,14 @@ class Client:
             try:
                 return call.result(timeout=_REPORT_SECONDS)
             except grpc.RpcError as error:
-                raise explain(self._address, error) from None
+                left = start + deadline - time.monotonic()
+                if error.code() != grpc.StatusCode.UNAVAILABLE or left <= 0:
+                    raise explain(self._address, error) from None
+                time.sleep(_PAUSE_SECONDS)
+                self._connect(request.job, REJOIN_SECONDS)
+                repeat = pb.JoinRequest(is_repeat=True)
+                repeat.MergeFrom(request)
+                call = self._stub.Join.future(repeat, timeout=left, metadata=self._metadata)
             except grpc.FutureTimeoutError:
                 try:
                     self.describe(request.job)

@@ -1,5 +1,6 @@
 """One job as the coordinator sees it: who has joined, and whether they fit together."""
 
+import collections
 import threading
 import time
 from collections.abc import Iterable, Mapping
@@ -14,6 +15,8 @@ MAX_LOCAL_DEVICES = 1024
 MAX_DEVICES = 32768
 MAX_REQUEST_BYTES = 1 << 20
 MAX_TOPOLOGY_BYTES = 64 << 20
+REJOIN_SECONDS = 2.0
+"""How long a process has to call again, if its connection breaks while it waits for the others."""
 WRONG_SECRET = (
     grpc.StatusCode.UNAUTHENTICATED,
     "the secret is wrong. WEFT_TOKEN must be the same for every process and for the coordinator, "
@@ -97,6 +100,7 @@ class Job:
         self._first = first
         self._lock = threading.Lock()
         self._members: dict[int, pb.Process] = {}
+        self._calls: collections.Counter[int] = collections.Counter()
         self._devices = 0
         self._bytes = 0
         self._outcome: bytes | Refusal | None = None
@@ -115,6 +119,9 @@ class Job:
                 if process.index < self._first.num_processes and process.index not in self._members:
                     self._settle(refusal)  # The others would wait for it in vain.
                 raise refusal
+            if request.is_repeat and self._members.get(process.index) == process:
+                self._calls[process.index] += 1
+                return
             if holder := self._members.get(process.index):
                 raise Refusal(
                     grpc.StatusCode.ALREADY_EXISTS,
@@ -122,6 +129,7 @@ class Job:
                     f"{holder.host[:100]}. Give every process its own process_id.",
                 )
             self._members[process.index] = process
+            self._calls[process.index] = 1
             self._devices += len(process.devices)
             self._bytes += process.ByteSize()
             if problem := self._misfit(request):
@@ -161,8 +169,17 @@ class Job:
             )
 
     def lose(self, process: pb.Process) -> None:
-        """Its call has ended. That is a failure only if the job is still forming."""
-        self.abandon(f"{name_process(process)} went away while the job was forming. See its log.")
+        """Its call has ended. That is a failure if the job is still forming, and no other comes."""
+
+        def check() -> None:
+            if not self.settled.wait(REJOIN_SECONDS) and not self._calls[process.index]:
+                who = name_process(process)
+                self.abandon(f"{who} went away while the job was forming. See its log.")
+
+        with self._lock:
+            self._calls[process.index] -= 1
+        if not self.settled.is_set():
+            threading.Thread(target=check, name="weft-rejoin", daemon=True).start()
 
     def abandon(self, reason: str) -> None:
         with self._lock:

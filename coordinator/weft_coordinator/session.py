@@ -234,7 +234,12 @@ class Session:
                 )
             if self._silent > self._next_warning:
                 self._next_warning += _WARN_EVERY
+                problem = f"the coordinator at {self.address} does not answer."
+                try:
+                    self._check_match()
+                except CoordinatorError as mismatch:
+                    problem = str(mismatch)
                 self._owner.warn(
-                    f"the coordinator at {self.address} does not answer. No block can end without "
-                    f"it, and this process exits after {self._patience:g} s (WEFT_TIMEOUT)."
+                    f"{problem} No block can end without it, and this process exits after "
+                    f"{self._patience:g} s (WEFT_TIMEOUT)."
                 )

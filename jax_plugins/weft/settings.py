@@ -18,6 +18,10 @@ MAX_TIMEOUT = 365 * 24 * 3600.0
 LOG_LEVELS = ("debug", "info", "warning", "error")
 # weft-run tells its processes their place through the first; the second is for test suites.
 _OTHER_PREFIXES = ("WEFT_RUN_", "WEFT_TEST_")
+_ABBREVIATIONS = {
+    "WEFT_RDMA_TC": "WEFT_RDMA_TRAFFIC_CLASS",
+    "WEFT_RDMA_SL": "WEFT_RDMA_SERVICE_LEVEL",
+}
 
 
 def _require(condition: object) -> None:
@@ -67,7 +71,8 @@ def _up_to(most: int) -> Callable[[str], int]:
 
 def _partition_key(text: str) -> int:
     key = _up_to(0xFFFF)(text)
-    _require(key & 0x7FFF)
+    # Keys are written in hexadecimal, so a bare 8001 could be meant either way.
+    _require(text.lower().startswith("0x") and key & 0x7FFF)
     return key
 
 
@@ -110,7 +115,7 @@ class Settings:
     rdma_traffic_class: int = _setting(0, _up_to(255), "a whole number from 0 to 255")
     rdma_service_level: int = _setting(0, _up_to(15), "a whole number from 0 to 15")
     rdma_pkey: int | None = _setting(
-        None, _partition_key, "a partition key from 0x0001 to 0xffff but 0x8000, such as 0x8001"
+        None, _partition_key, "a partition key with 0x in front, such as 0x8001"
     )
     checksum: bool = _setting(True, switch, "on or off")
     coordinator: str | None = _setting(None, _address, "host:port, or [IPv6 address]:port")
@@ -167,7 +172,8 @@ def unknown_names(environment: Mapping[str, str] = os.environ) -> list[str]:
     messages = []
     for name in given(environment):
         if name not in _FIELDS and not name.startswith(_OTHER_PREFIXES):
-            close = difflib.get_close_matches(name, NAMES, n=1, cutoff=0.75)
+            meant = _ABBREVIATIONS.get(name, name)
+            close = difflib.get_close_matches(meant, NAMES, n=1, cutoff=0.75)
             hint = f" Did you mean {close[0]}?" if close else ""
             messages.append(f"{name} is not a setting.{hint} The settings are {', '.join(NAMES)}.")
     return messages

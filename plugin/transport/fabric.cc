@@ -10,6 +10,7 @@ namespace {
 constexpr Duration kConnectLimit = 20s;
 // Enough for TCP to send a lost first packet again.
 constexpr Duration kShortestConnectLimit = 2s;
+constexpr Duration kCallAgain = 10ms;
 // For the answering end of an RDMA link.
 constexpr Duration kSetUpLimit = 30s;
 
@@ -97,12 +98,19 @@ ConnectionPtr Fabric::CallProcess(int process, Hello hello, const DeadlineCheck&
   const auto connect = [&] {
     if (hello.transport == Transport::kShm) return ConnectUnix(peer.unix_name, check_deadline);
     const DeadlineCheck limit = GiveUpAfter(connect_limit_);
-    try {
-      return ConnectTcp(peer.address, peer.port, [&] { check_deadline(), limit(); });
-    } catch (const LinkError& error) {
-      throw LinkError(error.kind(), error.what(), " on port ", peer.port, " of ", peer.address,
-                      ". If a firewall is in the way, open a range of ports and give it as "
-                      "WEFT_PORTS; if that is the wrong network, set WEFT_INTERFACE");
+    // A firewall may refuse a link for a moment. The hub reports a death meanwhile.
+    const Time patience = Clock::now() + (hello.purpose == Purpose::kLink ? kResumeLimit : 0s);
+    for (;; check_deadline()) {
+      try {
+        return ConnectTcp(peer.address, peer.port, [&] { check_deadline(), limit(); });
+      } catch (const LinkError& error) {
+        if (error.kind() != LinkError::Kind::kRefused || Clock::now() >= patience) {
+          throw LinkError(error.kind(), error.what(), " on port ", peer.port, " of ", peer.address,
+                          ". If a firewall is in the way, open a range of ports and give it as "
+                          "WEFT_PORTS; if that is the wrong network, set WEFT_INTERFACE");
+        }
+      }
+      std::this_thread::sleep_for(kCallAgain);
     }
   };
   ConnectionPtr connection = Call(connect, hello, options_.security, check_deadline);

@@ -136,7 +136,8 @@ void Resumer::Mend(const Kept& kept, const LinkError& fault) {
       if (!has_answered && (is_dead || !persists)) return wire->Lose(fault);
       if (Clock::now() > deadline && (!has_answered || ++late_answers > kLateCalls)) {
         return wire->Lose(LinkError(LinkError::Kind::kCut, "it was cut, and when called again, ",
-                                    "process ", kept.process, " ", obstacle));
+                                    "process ", kept.process, " ", obstacle,
+                                    ". If it has died since, see its log"));
       }
     }
     crew_.Pause(pause);

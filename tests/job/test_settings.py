@@ -73,6 +73,10 @@ def test_the_upper_case_name_wins_unless_it_is_empty():
         ("WEFT_TRANSPORT", "RDMA", "rdma"),
         ("WEFT_LOG", "Warn", "warning"),
         ("WEFT_LOG", "DEBUG", "debug"),
+        ("WEFT_TLS", "Yes", True),
+        ("WEFT_CHECKSUM", "0", False),
+        ("WEFT_RDMA_TRAFFIC_CLASS", "0x6A", 106),
+        ("WEFT_RDMA_PKEY", "0X7FFF", 0x7FFF),
         ("WEFT_PORTS", "41000", (41000, 41000)),
         ("WEFT_PORTS", "41000 - 41100", (41000, 41100)),
         ("WEFT_PORTS", "1:65535", (1, 65535)),
@@ -105,6 +109,10 @@ def test_good_values(name, text, value):
 
 
 BAD = {
+    "WEFT_TLS": ["maybe", "2"],
+    "WEFT_RDMA_TRAFFIC_CLASS": ["256", "-1", "af31"],
+    "WEFT_RDMA_SERVICE_LEVEL": ["16"],
+    "WEFT_RDMA_PKEY": ["8001", "0x8000", "0x10000"],
     "WEFT_LOCAL_DEVICES": ["0", "-1", "1025", "2.0", "two", "0,1"],
     "WEFT_TRANSPORT": ["udp", "tcp,shm", '"tcp"'],
     "WEFT_LOG": ["1", "verbose"],

@@ -7,9 +7,10 @@ import time
 import netns
 import pytest
 import relay
-from faults import LARGE, Trial
+from faults import LARGE, Sum, Trial
 from jobs import TLS
 from overlap import overlapping
+from recoverable_jobs import Coordinator, RecoverableJob, until
 
 AFTER_GO = """
     total = Sum({size})
@@ -22,6 +23,15 @@ AFTER_GO = """
             total.check()
 """
 BOTH = r"process {} \(\S+, \S+\) {} process {} \(\S+, \S+\)"
+
+
+def sum_in_a_block():
+    import jax
+    from jax.experimental.multihost_utils import live_devices
+
+    with live_devices(jax.devices()) as devices:
+        Sum(devices=devices).check()
+    return len(devices)
 
 
 @pytest.mark.parametrize(
@@ -87,8 +97,17 @@ def test_a_firewall_that_forgets_its_connections_costs_nothing(env):
 
 @overlapping(3)
 def test_a_firewall_that_rejects_everything_for_a_while_costs_nothing():
-    source = AFTER_GO.format(size=LARGE, steps=2)
-    with netns.network(2) as net, Trial("1+1", source, hosts=net.hosts) as job:
+    """Device 0 has its link to the other host by then, and device 1 has yet to open its own."""
+    source = """
+        first, second = (Sum(LARGE, devices=jax.devices()[i :: 2 - i]) for i in (0, 1))
+        first.check()
+        meet()
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        second.check()
+        first.check()
+    """
+    with netns.network(2) as net, Trial("2+1", source, hosts=net.hosts) as job:
         job.ready()
         net.reject(*net.hosts)
         (job.folder / "go").touch()
@@ -96,6 +115,22 @@ def test_a_firewall_that_rejects_everything_for_a_while_costs_nothing():
         net.unreject()
         assert job.wait() == [0, 0]
         assert "has been resumed with nothing lost" in job.logs() and "crashed" not in job.logs()
+
+
+@overlapping(4)
+def test_a_recoverable_job_keeps_a_process_that_a_firewall_rejects_for_a_while():
+    with (
+        netns.network(3) as net,
+        Coordinator(net.hosts[2]) as coordinator,
+        RecoverableJob(coordinator, (1, 1), hosts=net.hosts) as job,
+    ):
+        assert job.run(sum_in_a_block) == [2, 2]
+        for other in net.hosts[0], net.hosts[2]:
+            net.reject(net.hosts[1], other)
+        time.sleep(2)
+        net.unreject()
+        assert job.run(sum_in_a_block) == [2, 2]
+        assert "crashed" not in job.logs()
 
 
 @overlapping(6)
@@ -110,3 +145,22 @@ def test_a_link_that_a_firewall_keeps_closed_is_not_taken_for_a_crash():
             assert re.search(f"between {ends} broke while both were alive", job.raised(rank).text)
         assert job.wait() == [1, 1, 1]
         assert "crashed" not in job.logs()
+
+
+@overlapping(3)
+def test_a_reset_of_the_call_to_the_coordinator_does_not_fail_the_join():
+    source = """
+        while RANK == 2 and not os.path.exists("go"):
+            time.sleep(0.01)
+        Sum().check()
+    """
+    with (
+        netns.network(3) as net,
+        Trial("1+1+1", source, hosts=net.hosts, WEFT_PORTS="41000-41001") as job,
+    ):
+        until(lambda: net.connections(net.hosts[1], 41001))
+        time.sleep(0.5)
+        net.abort(net.hosts[1], 41001)
+        time.sleep(2.5)
+        (job.folder / "go").touch()
+        assert job.wait() == [0, 0, 0]

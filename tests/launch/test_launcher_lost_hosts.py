@@ -4,6 +4,8 @@ import signal
 
 import netns
 import pytest
+from faults import need_tls
+from jobs import TLS
 from launchers import PuppetCluster, eventually, gone, listening
 
 EXTERNAL = {"weft_coordinator": " 127.0.0.1:1 "}
@@ -210,3 +212,29 @@ def test_a_host_that_was_cut_off_comes_back_with_its_processes(cluster):
         cluster.puppets(1)[0].exit()
         first.exit()
         assert [job.finish() for job in jobs] == [0, 0]
+
+
+@pytest.mark.parametrize("env", [{}, TLS], ids=["clear", "TLS"])
+def test_a_reset_between_launchers_loses_no_host_and_no_message(cluster, env):
+    if env:
+        need_tls()
+    with netns.network(2) as net:
+        cluster.url = f"tcp://{net.hosts[0].endpoint(29400)}"
+        options = "--max-replacements 2"
+        jobs = [
+            cluster.host(host.index, options, prefix=host.prefix, env=env) for host in net.hosts
+        ]
+        first, second = cluster.puppets(2)
+        form([first, second])
+        # The news of a failure meets the first reset, and the verdict on another the second.
+        for host in net.hosts:
+            assert eventually(lambda: len(net.connections(host, 29400)) == 1)  # noqa: B023
+            net.forget(host, 29400)
+            second.kill()
+            [second] = cluster.puppets(1)
+        assert second.replacement == 2
+        second.form()
+        for process in first, second:
+            process.exit()
+        assert [job.finish() for job in jobs] == [0, 0]
+        assert "lost host" not in jobs[0].err + jobs[1].err

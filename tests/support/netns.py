@@ -129,16 +129,27 @@ class Network:
     def forget(self, host, port):
         """As a firewall on that host that loses its state: the connections that it now has, to
         or from `port` on any host, are reset at their next packet. New ones get through."""
+        self._reject(
+            host, [f"tcp dport {a} tcp sport {b}" for a, b in self.connections(host, port)]
+        )
+
+    def abort(self, host, port):
+        """Has that host's kernel reset those connections at once."""
+        if not self.connections(host, port, "--kill"):
+            pytest.skip("this kernel can't destroy a socket")
+
+    def connections(self, host, port, *options):
+        """The local and the remote port of each that the host has, to or from `port`."""
         _need("ss")
-        listing = [*host.prefix, "ss", "-Htn", "state", "established"]
+        chosen = "state", "established", f"( sport = :{port} or dport = :{port} )"
+        listing = [*host.prefix, "ss", "-Htn", *options, *chosen]
         lines = subprocess.check_output(listing, env={"PATH": _PATH}, text=True).splitlines()
-        pairs = [[int(end.rpartition(":")[2]) for end in line.split()[2:4]] for line in lines]
-        self._reject(host, [f"tcp dport {a} tcp sport {b}" for a, b in pairs if port in (a, b)])
+        return [[int(end.rpartition(":")[2]) for end in line.split()[2:4]] for line in lines]
 
     def reject(self, first, second):
         """Answers every TCP packet between two hosts with a reset, but for JAX's own service."""
         for host, other in (first, second), (second, first):
-            self._reject(host, [f"ip saddr {other.ipv4} tcp sport != 1234 tcp dport != 1234"])
+            self._reject(host, [f"ip saddr {other.ipv4} meta l4proto tcp"])
 
     def unreject(self):
         for host in self.hosts:
@@ -147,7 +158,7 @@ class Network:
     @staticmethod
     def _reject(host, matches):
         _need("nft")
-        rules = "tcp flags rst accept; "
+        rules = "tcp flags rst accept; tcp sport 1234 accept; tcp dport 1234 accept; "
         rules += "".join(f"{match} reject with tcp reset; " for match in matches)
         table = f"table inet f {{ chain input {{ type filter hook input priority 0; {rules}}}; }}"
         subprocess.run([*host.prefix, "nft", table], env={"PATH": _PATH}, check=True)

@@ -224,6 +224,7 @@ class RecoverableJob:
 
     def sweep(self) -> None:
         with self.ledger.held():
+            self._liveness.let_go()
             if self.record.ending:
                 self._store.clear()
             else:

@@ -1,24 +1,23 @@
 """Decides when a process is gone.
 
 Its heartbeats come from Python, so they stop while it holds the GIL, and a child that it has forked
-keeps their connection open when it dies. Its own port does neither: a native thread hangs up on any
-stranger at once. So the coordinator knocks there when it is in doubt.
+keeps their connection open when it dies. Its own port does neither, so the coordinator
+knocks there when it is in doubt.
 """
 
 import contextlib
 import dataclasses
-import socket
 import threading
 import time
 
 from weft_coordinator import coordinator_pb2 as pb
 from weft_coordinator.job import Refusal
+from weft_coordinator.recovery.knocking import Door
 from weft_coordinator.recovery.ledger import Ledger
 from weft_coordinator.recovery.roster import Roster
 
 _BEATS_A_SECOND = 500
 _SHORTEST_INTERVAL = 0.5
-_KNOCK_SECONDS = 1.0
 # Until it has a port, its heartbeats are all that there is, and imports can hold the GIL for long.
 _LEAST_WHILE_STARTING = 30.0
 # One whose connection has broken calls again about once a second.
@@ -26,18 +25,7 @@ _TO_RECONNECT = 10.0
 # A longer gap between sweeps means that the coordinator was itself suspended.
 _SUSPENDED = 1.0
 _CLOSED = "closed its connection. It probably crashed: see its log."
-
-
-def _knock(address: str, port: int) -> bool | None:
-    """Whether the process is running, or None if there is no answer. It sends nothing."""
-    try:
-        with socket.create_connection((address, port), _KNOCK_SECONDS) as connection:
-            connection.shutdown(socket.SHUT_WR)
-            return True if connection.recv(1) == b"" else None
-    except ConnectionError:
-        return False
-    except (OSError, OverflowError, UnicodeError):
-        return None
+_CLOSED_OR_CUT = "closed its connection, or the network did. See its log."
 
 
 @dataclasses.dataclass
@@ -46,6 +34,7 @@ class _Contact:
     heard: float = dataclasses.field(default_factory=time.monotonic)
     streams: int = 0
     is_knocking: bool = False
+    door: Door = dataclasses.field(default_factory=Door)
 
 
 class Liveness:
@@ -91,7 +80,7 @@ class Liveness:
         if member.reachable:
             self.knock(member)
         elif not was_away or not self._ledger.record.formed:
-            self._roster.lose(member.process.index, _CLOSED)
+            self._roster.lose(member.process.index, _CLOSED_OR_CUT)
 
     def knock(self, member: pb.MemberRecord) -> None:
         contact = self._contact(member)
@@ -99,7 +88,7 @@ class Liveness:
             return
 
         def run(address: str, port: int) -> None:
-            is_running = _knock(address, port)
+            is_running = contact.door.knock(address, port)
             with contextlib.suppress(Refusal), self._ledger.held():
                 contact.is_knocking = False
                 if member.live and is_running:
@@ -144,5 +133,16 @@ class Liveness:
             if now - max(contact.heard, self._resumed) > (limit := self._limit(member)):
                 cause = f"was silent for {limit:g} s: it was frozen, or cut off from the network."
                 self._roster.lose(index, cause)
-            elif now - contact.heard > 2 * self.interval or not contact.streams:
+            elif (
+                now - contact.heard > 2 * self.interval
+                or not contact.streams
+                or contact.door.is_due
+            ):
                 self.knock(member)
+
+    def let_go(self) -> None:
+        """Of the lifelines to processes that are out of the job."""
+        live = {} if self._ledger.record.ending else self._roster.live()
+        for index, contact in self._contacts.items():
+            if index not in live and not contact.is_knocking:
+                contact.door.close()

@@ -1,6 +1,8 @@
 """How a host other than host 0 finds the leader and joins the job."""
 
 import asyncio
+import contextlib
+import functools
 import socket
 
 from jax_plugins.weft.launch import tls
@@ -90,6 +92,23 @@ async def find_leader(info: LeaderInfo, job: JobSpec) -> tuple[Link, Message]:
     raise ConnectionError(f"tried {', '.join(map(str, endpoints))}: {', '.join(problems)}")
 
 
+async def _relink(link: Link, info: LeaderInfo, job: JobSpec) -> None:
+    """Calls until the leader has answered, or another has."""
+    while True:
+        with contextlib.suppress(OSError):
+            fresh, hello = await find_leader(info, job)
+            with contextlib.closing(fresh):
+                if hello.get("job") != link.job_id:
+                    return
+                fresh.give_up_after(job.max_silence)
+                await fresh.answer(hello, job.token + info.secret)
+                fresh.send("relink", link=link.id, received=link.received)
+                if (reply := await fresh.receive())["kind"] == "relinked":
+                    link.take_over(fresh, reply.get("received"))
+                return
+        await asyncio.sleep(RETRY_SECONDS)
+
+
 async def join(
     job: JobSpec, rendezvous: Rendezvous, next_attempt: int = 0, running: Attempt | None = None
 ) -> Link:
@@ -104,6 +123,7 @@ async def join(
                     link, hello = await find_leader(info, job)
                     link.give_up_after(job.max_silence)
                     await link.answer(hello, job.token + info.secret)
+                    link.mend = functools.partial(_relink, link, info, job)
                     link.send(
                         "join",
                         index=job.host_index,

@@ -9,9 +9,15 @@ It opens with a handshake in which each side proves that it has the job's key wi
 
 After that, `receive` answers a `ping` with a `pong`. `server`, `leader` and `monitor` describe the
 other messages.
+
+If the connection is reset, the host opens another, and each side sends what the other lacks:
+
+    host:    relink {link, received}
+    leader:  relinked {received}
 """
 
 import asyncio
+import collections
 import contextlib
 import hmac
 import json
@@ -27,7 +33,11 @@ from jax_plugins.weft.launch.network import is_loopback, plain
 from weft_coordinator import tls
 from weft_coordinator.address import HostPort
 
-PROTOCOL = "weft-run 2"
+PROTOCOL = "weft-run 3"
+
+RELINK_SECONDS = 5
+_KEPT_LINES = 4096
+_RESETS = ConnectionResetError, ConnectionAbortedError, BrokenPipeError
 
 Message = dict[str, Any]
 
@@ -38,6 +48,13 @@ class Link:
         self._writer = writer
         self.job_id = ""
         """On a host's side, what the leader called itself."""
+        self.id = ""
+        self.mend: Callable[[], Awaitable[object]] | None = None
+        """After a reset, it returns once `take_over` has been called, or raises OSError."""
+        self.received = 0
+        self._sent = 0
+        self._kept: collections.deque[bytes] = collections.deque(maxlen=_KEPT_LINES)
+        self._replaced = asyncio.Event()
         self._is_trusted = False
         self._stirred = asyncio.Event()
         ends = (writer.get_extra_info(end) or ("",) for end in ("sockname", "peername"))
@@ -58,14 +75,17 @@ class Link:
 
     def send(self, kind: str, **fields: Any) -> None:
         """Never fails: a broken connection shows in `receive`."""
+        line = json.dumps({"kind": kind, **fields}).encode() + b"\n"
+        self._kept.append(line)
+        self._sent += 1
         if not self._writer.is_closing():
-            self._writer.write(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+            self._writer.write(line)
 
     async def receive(self) -> Message:
         """Raises OSError if the connection ends or carries anything but a message."""
         while True:
             try:
-                message = await self._read()
+                message = await self._read_across_resets()
             finally:
                 self._stirred.set()
             if not self._is_trusted or message["kind"] not in ("ping", "pong"):
@@ -104,6 +124,41 @@ class Link:
             await asyncio.wait_for(self._stirred.wait(), seconds)
         return self._stirred.is_set()
 
+    async def _read_across_resets(self) -> Message:
+        while True:
+            reader = self._reader
+            try:
+                message = await self._read()
+            except OSError as error:
+                if reader is self._reader and not await self._is_mended(error):
+                    raise
+                continue
+            if reader is self._reader:  # Otherwise it will come again.
+                self.received += 1
+                return message
+
+    async def _is_mended(self, error: OSError) -> bool:
+        if self.mend is None or not isinstance(error, _RESETS):
+            return False
+        self._replaced.clear()
+        with contextlib.suppress(OSError):
+            async with asyncio.timeout(RELINK_SECONDS):
+                await self.mend()
+        return self._replaced.is_set()
+
+    async def await_relink(self) -> None:
+        """The leader's way to `mend`."""
+        await self._replaced.wait()
+
+    def take_over(self, fresh: "Link", received: object) -> None:
+        """Swaps connections with `fresh`, and sends all after the first `received` messages."""
+        if not isinstance(received, int) or not 0 <= self._sent - received <= len(self._kept):
+            raise ConnectionError("messages were lost when the connection was reset")
+        self._reader, fresh._reader = fresh._reader, self._reader
+        self._writer, fresh._writer = fresh._writer, self._writer
+        self._writer.write(b"".join(list(self._kept)[len(self._kept) - (self._sent - received) :]))
+        self._replaced.set()
+
     async def _read(self) -> Message:
         try:
             line = await self._reader.readline()
@@ -119,7 +174,8 @@ class Link:
     def give_up_after(self, seconds: float) -> None:
         """Has the kernel break the connection once the peer has been unreachable this long."""
         sock = self._writer.get_extra_info("socket")
-        probe_interval = math.ceil(seconds / 6)
+        # A probe also shows this side a reset that only the other has seen, in time to relink.
+        probe_interval = min(math.ceil(seconds / 6), RELINK_SECONDS // 2)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, probe_interval)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, probe_interval)
@@ -130,11 +186,12 @@ class Link:
         await self._writer.start_tls(context)
 
     def close(self) -> None:
+        self.mend = None
         self._writer.close()
 
     async def challenge(self, job_id: str, key: str) -> bool:
         """The leader's side of the handshake. Returns whether the peer has the key."""
-        nonce = secrets.token_hex(16)
+        self.id = nonce = secrets.token_hex(16)
         self.send("hello", protocol=PROTOCOL, job=job_id, nonce=nonce)
         proof = await self.receive()
         nonces = [nonce, proof.get("nonce")]
@@ -159,7 +216,7 @@ class Link:
                 f"host 0 ({self.peer_address}) and this host have different values of WEFT_TOKEN."
                 " Set the same one on every host, and check that --rendezvous is this job's."
             )
-        self.job_id, self._is_trusted = str(hello.get("job")), True
+        self.job_id, self.id, self._is_trusted = str(hello.get("job")), str(nonces[0]), True
 
 
 def _mac(key: str, role: str, nonces: list[Any]) -> str:

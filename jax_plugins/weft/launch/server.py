@@ -154,8 +154,22 @@ class RendezvousServer:
                 if await link.challenge(self._job_id, key):
                     request = await link.receive()
         self._handshakes.remove(link)
-        if request is not None:
+        if request is None:
+            return
+        if request["kind"] == "relink":
+            self._relink(link, request)
+        else:
+            link.mend = link.await_relink
             await self._consider(link, request)
+
+    def _relink(self, fresh: Link, request: Message) -> None:
+        for index, member in self._holders.items():
+            if index and member.link.id == request.get("link"):
+                fresh.send("relinked", received=member.link.received)
+                with suppress(OSError):
+                    member.link.take_over(fresh, request.get("received"))
+                return
+        fresh.send("refused")
 
     async def _consider(self, link: Link, request: Message) -> None:
         name = f"host {request.get('index')} ({request.get('name')}, {link.peer_address})"
