@@ -98,6 +98,8 @@ class Network:
         self._stack = stack
         self._switch = switch
         self._drops = set()
+        self._rate = None
+        self._link_rates = {}
         self.hosts = hosts
 
     def container(self, host, shm_bytes):
@@ -111,9 +113,44 @@ class Network:
 
     def shape(self, rate):
         """Limits what each host receives to `rate`, in tc's units: "100mbit", "1gbit"."""
+        self._rate = rate
+        self._load_rates(self.hosts)
+
+    def shape_link(self, sender, receiver, rate, *, both_ways=True):
+        """Gives what goes between two hosts a rate of its own, whatever `shape` gives the rest.
+        A `rate` of None undoes it."""
+        for a, b in [(sender, receiver), (receiver, sender)][: 1 + both_ways]:
+            self._link_rates[a.index, b.index] = rate
+            self._load_rates([b])
+
+    def _load_rates(self, receivers):
         _need("tc")
-        tbf = f"tbf rate {rate} burst 256kb latency 50ms"
-        self._switch.run(*(f"tc qdisc replace dev port{h.index} root {tbf}" for h in self.hosts))
+        self._switch.run(*(line for host in receivers for line in self._queues(host)))
+
+    def _queues(self, receiver):
+        port, tbf = f"dev port{receiver.index}", "tbf rate {} burst 256kb latency 50ms".format
+        rates = {h.index: self._link_rates.get((h.index, receiver.index)) for h in self.hosts}
+        yield f"tc qdisc delete {port} root 2>/dev/null || true"
+        if not any(rates.values()):
+            if self._rate:
+                yield f"tc qdisc add {port} root {tbf(self._rate)}"
+            return
+        # HTB only sorts the packets: into class 1:1, or into one for each sender that has a rate.
+        yield f"tc qdisc add {port} root handle 1: htb default 1"
+        classes = {1: self._rate} | {2 + index: rate for index, rate in rates.items() if rate}
+        for number, rate in classes.items():
+            unlimited = "htb rate 100gbit burst 16mb cburst 16mb quantum 65536"
+            yield f"tc class add {port} parent 1: classid 1:{number} {unlimited}"
+            if rate:
+                yield f"tc qdisc add {port} parent 1:{number} {tbf(rate)}"
+        for sender in (h for h in self.hosts if rates[h.index]):
+            sources = ("ip", "ip", sender.ipv4), ("ipv6", "ip6", sender.ipv6)
+            for priority, (protocol, header, address) in enumerate(sources, 1):
+                if address:
+                    yield (
+                        f"tc filter add {port} parent 1: protocol {protocol} priority {priority} "
+                        f"u32 match {header} src {address} flowid 1:{2 + sender.index}"
+                    )
 
     def drop(self, host=None, port=None):
         """Silently discards packets to and from a host, a TCP port, or that port on that host."""
