@@ -64,6 +64,7 @@ nanobind_add_module(
   plugin/python/gil.cc
   plugin/python/module.cc
   plugin/python/printed.cc
+  plugin/python/stacks.cc
   plugin/runtime/ffi.cc)
 target_link_libraries(_native PRIVATE weft_runtime)
 target_include_directories(_native SYSTEM PRIVATE ${IMPORTED}/ffi ${IMPORTED}/pjrt)

@@ -30,6 +30,7 @@ add_library(
   base/log.cc
   base/queue.cc
   base/spinner.cc
+  collectives/accounts.cc
   collectives/algorithms.cc
   collectives/all_gather.cc
   collectives/all_reduce.cc
@@ -40,6 +41,7 @@ add_library(
   job/diagnosis.cc
   job/device_launch.cc
   job/epochs.cc
+  job/flight.cc
   job/hub.cc
   job/launch_order.cc
   job/membership.cc

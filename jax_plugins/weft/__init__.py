@@ -54,7 +54,7 @@ def initialize() -> None:
 
 
 def status() -> dict[str, Any]:
-    """This process's links, with their transports and bytes, and its latest collectives."""
+    """This process's links, with their bytes and waits, and its latest collectives."""
     import jax
 
     [device, *_] = jax.devices("weft")

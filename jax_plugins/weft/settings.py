@@ -123,6 +123,7 @@ class Settings:
     tls: bool = _setting(False, switch, "on or off")
     timeout: float = _setting(1800.0, _seconds, "a number of seconds, above 0 and up to a year")
     log: str = _setting("warning", _log_level, "debug, info, warning or error")
+    metrics: str | None = _setting(None, _address, "host:port, such as 0.0.0.0:9400")
     dump: Path | None = _setting(None, lambda text: Path(os.path.expanduser(text)))
 
 

@@ -29,7 +29,7 @@ void Count(std::atomic<uint64_t>& counter, size_t size) {
 
 }  // namespace
 
-bool Channel::Push(const Tag& tag, const std::string& label, Send& send) {
+bool Channel::Push(const Tag& tag, const std::string& label, Send& send, Stamp stamp) {
   if (!backlog_.empty()) {
     const size_t sent = link_->Send({}, backlog_);
     backlog_.erase(backlog_.begin(), backlog_.begin() + sent);
@@ -44,7 +44,8 @@ bool Channel::Push(const Tag& tag, const std::string& label, Send& send) {
   if (out_head_.empty() && out_left_ == 0) {
     out_left_ = std::min(send.Allowed(), kMaxFramePayload);
     if (out_left_ == 0 && send.size > 0) return false;
-    FrameHeader header{.payload_size = static_cast<uint32_t>(out_left_), .tag = tag};
+    FrameHeader header{
+        .payload_size = static_cast<uint32_t>(out_left_), .tag = tag, .stamp = stamp};
     if (label != out_label_) {
       out_label_ = label;
       header.label_size = std::min(label.size(), kMaxLabel);
@@ -98,7 +99,7 @@ const FrameHeader* Channel::Incoming() {
   }
   in_prefix_size_ = 0;
   in_left_ = in_header_.payload_size;
-  in_open_ = true;
+  in_open_ = in_new_ = true;
   return &in_header_;
 }
 

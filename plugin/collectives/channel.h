@@ -6,6 +6,7 @@
 #include <atomic>
 #include <memory>
 #include <string>
+#include <utility>
 
 #include "collectives/frame.h"
 #include "collectives/transfer.h"
@@ -21,12 +22,14 @@ class Channel {
   Transport transport() const { return link_->transport(); }
 
   // Sends what it can of `send`. Returns whether anything moved.
-  bool Push(const Tag& tag, const std::string& label, Send& send);
+  bool Push(const Tag& tag, const std::string& label, Send& send, Stamp stamp = {});
   // Keeps a copy of the rest of a half-sent frame, to go out before the next one.
   void AbandonSend(const Send& send);
 
   // The header of the frame now arriving, or null if it hasn't all come.
   const FrameHeader* Incoming();
+  // Whether it is the first time that this is asked of that frame.
+  bool IsNewFrame() { return std::exchange(in_new_, false); }
   const std::string& incoming_label() const { return in_label_; }
   // Takes what it can of that frame into `receive`. Returns whether anything moved.
   bool Pull(Receive& receive);
@@ -62,6 +65,7 @@ class Channel {
   FrameHeader in_header_;
   std::string in_label_;
   bool in_open_ = false;
+  bool in_new_ = false;
   size_t in_left_ = 0;
   // The first bytes of an element that the stream has split.
   std::array<std::byte, kLargestElement> split_;

@@ -1,6 +1,7 @@
 #include "collectives/engine.h"
 
 #include "collectives/algorithms.h"
+#include "collectives/label.h"
 
 namespace weft {
 namespace {
@@ -9,6 +10,8 @@ constexpr Duration kSpin = 4us;
 constexpr Duration kYield = 200us;
 constexpr int kSleepMs = 100;
 constexpr Duration kLookAround = 20ms;
+// A collective of up to this size has nothing left to do that is worth reading the clock for.
+constexpr uint64_t kOverAtOnce = 4 << 10;
 
 // Whether a transfer waits for its peer, rather than for another transfer.
 bool WaitsForPeer(const Send& send) { return send.size == send.done || send.Allowed() > 0; }
@@ -18,14 +21,17 @@ bool WaitsForPeer(const Receive& receive) {
 
 }  // namespace
 
-Engine::Engine(Fabric& fabric, Monitor& monitor, int device, int lane, bool crowded)
+Engine::Engine(Fabric& fabric, Monitor& monitor, int device, int lane, bool crowded,
+               std::shared_ptr<History> history)
     : fabric_(fabric),
       monitor_(monitor),
       activity_(monitor.activity),
       device_(device),
       lane_(lane),
       waker_(fabric.WakerOf(device, lane)),
-      spinner_(crowded ? Duration() : kSpin, kYield) {}
+      spinner_(crowded ? Duration() : kSpin, kYield),
+      history_(std::move(history)),
+      accounts_(device) {}
 
 void Engine::BeginLaunch(const Clique& clique, const Tag& tag) {
   activity_.clique = &clique;
@@ -42,7 +48,8 @@ template <typename Work>
 void Engine::Perform(const Operation& operation, std::span<const Bytes> inputs, Work work) {
   if (launch_error_) throw *launch_error_;
   if (activity_.clique == nullptr) {
-    throw Error(Code::kFailedPrecondition, "weft: ", operation.label, " ran outside a launch");
+    throw Error(Code::kFailedPrecondition,
+                "weft: ", About(operation.label, "ran outside a launch."));
   }
   Tag& tag = activity_.tag;
   tag = {.launch = tag.launch,
@@ -55,19 +62,41 @@ void Engine::Perform(const Operation& operation, std::span<const Bytes> inputs, 
   for (const Bytes input : inputs) tag.bytes += input.size();
   activity_.label = &operation.label;
   transports_ = 0;
-  history_.Begin(device_, tag, operation.label);
+  is_charged_ = false;
+  const Time start = Clock::now();
+  accounts_.Begin(start);
+  const auto begin = [&] {
+    std::lock_guard lock(mutex_);
+    history_->Begin(device_, tag, operation.label, start);
+  };
+  // The launches that were queued behind a failure must not push it out of the history.
+  bool is_recorded = !history_->ends_in_failure();
+  if (is_recorded) begin();
   try {
     monitor_.CheckNews();
+    if (!std::exchange(is_recorded, true)) begin();
     work();
-    history_.End(Record::State::kDone, transports_);
+    Conclude(Record::State::kDone);
   } catch (...) {
     const Error cause = CurrentError();
+    launch_error_.emplace(cause.code(),
+                          "weft: ", About(operation.label, Cat("failed: ", cause.what())));
+    is_charged_ = false;
+    if (is_recorded) Conclude(Record::State::kFailed);
     monitor_.Progress();
-    launch_error_.emplace(cause.code(), "weft: ", operation.label, " failed: ", cause.what());
-    history_.End(Record::State::kFailed, transports_);
     monitor_.Report(*launch_error_);
     throw *launch_error_;
   }
+}
+
+void Engine::Conclude(Record::State state) {
+  const bool knows_time = is_charged_ && activity_.tag.bytes <= kOverAtOnce;
+  const Time now = knows_time ? accounts_.charged_until() : Clock::now();
+  std::lock_guard lock(mutex_);
+  // With no link used there was nobody to be late for, as in a wait for a driver's library.
+  const bool counts = keeps_accounts_ && transports_ != 0 && state == Record::State::kDone;
+  if (!counts) accounts_.Abandon();
+  history_->End(state, transports_, counts ? accounts_.End(now) : Duration(), now);
 }
 
 void Engine::Run(const Operation& operation, std::span<const Bytes> inputs,
@@ -114,7 +143,7 @@ void Engine::Exchange(std::span<Send> sends, std::span<Receive> receives) {
     }
   } catch (...) {
     for (const Line<Send>& line : sending_) {
-      if (line.channel != nullptr) line.channel->AbandonSend(*line.next);
+      if (line.peer != nullptr) line.peer->channel.AbandonSend(*line.next);
     }
     throw;
   }
@@ -127,8 +156,8 @@ bool Engine::Advance(std::vector<Line<T>>& lines) {
     Line<T>& line = lines[i];
     const int peer = line.next->peer;
     try {
-      if (line.channel == nullptr && (line.channel = FindChannel(peer)) == nullptr) continue;
-      moved |= Advance(*line.channel, *line.next);
+      if (line.peer == nullptr && (line.peer = FindPeer(peer)) == nullptr) continue;
+      moved |= Advance(*line.peer, *line.next);
     } catch (const LinkError& error) {
       monitor_.Lost(peer, error);
     }
@@ -137,32 +166,56 @@ bool Engine::Advance(std::vector<Line<T>>& lines) {
   return moved;
 }
 
-bool Engine::Advance(Channel& channel, Send& send) {
-  return channel.Push(activity_.tag, *activity_.label, send);
+bool Engine::Advance(Peer& peer, Send& send) {
+  if (!peer.channel.Push(activity_.tag, *activity_.label, send, accounts_.stamp())) {
+    if (keeps_accounts_ && WaitsForPeer(send)) peer.account.NoteFull();
+    return false;
+  }
+  is_charged_ = false;
+  if (peer.account.was_full()) {
+    const bool is_receiving =
+        std::ranges::any_of(receiving_, [](const auto& line) { return WaitsForPeer(*line.next); });
+    accounts_.Unblocked(peer.account, send.peer,
+                        is_receiving ? std::nullopt : std::optional(Clock::now()));
+  }
+  return true;
 }
 
-bool Engine::Advance(Channel& channel, Receive& receive) {
+bool Engine::Advance(Peer& peer, Receive& receive) {
+  Channel& channel = peer.channel;
   const FrameHeader* header = channel.Incoming();
-  if (header == nullptr) return false;
-  if (header->tag == activity_.tag) return channel.Pull(receive);
+  if (header == nullptr) {
+    peer.account.NoteEmpty();
+    return false;
+  }
+  if (header->tag == activity_.tag) {
+    const size_t before = receive.done;
+    const bool is_new = channel.IsNewFrame(), moved = channel.Pull(receive);
+    if (keeps_accounts_ && (is_new || moved)) {
+      accounts_.Received(peer.account, is_new ? &header->stamp : nullptr, receive.done - before,
+                         Clock::now());
+      is_charged_ = true;
+    }
+    return moved;
+  }
   if (monitor_.IsStale(header->tag.launch)) return channel.Discard();
   monitor_.Disagree(receive.peer, header->tag, channel.incoming_label());
   return false;
 }
 
-Channel* Engine::FindChannel(int peer) {
-  auto found = channels_.find(peer);
-  if (found == channels_.end()) {
+Engine::Peer* Engine::FindPeer(int device) {
+  auto found = peers_.find(device);
+  if (found == peers_.end()) {
     // Only a fatal error may cut a call short: the peer keeps the link that it has answered.
-    std::unique_ptr<Link> link = fabric_.Open({device_, peer, lane_}, [&] {
-      monitor_.CheckFatal(peer);
-      monitor_.Waiting({peer});
+    std::unique_ptr<Link> link = fabric_.Open({device_, device, lane_}, [&] {
+      monitor_.CheckFatal(device);
+      monitor_.Waiting({device});
     });
     if (link == nullptr) return nullptr;
-    std::lock_guard lock(channels_mutex_);
-    found = channels_.try_emplace(peer, std::move(link)).first;
+    std::lock_guard lock(mutex_);
+    found = peers_.try_emplace(device, std::move(link), accounts_.Of(device)).first;
   }
-  transports_ |= 1u << static_cast<int>(found->second.link().transport());
+  transports_ |= 1u << static_cast<int>(found->second.channel.transport());
   return &found->second;
 }
 
@@ -175,13 +228,12 @@ void Engine::Sleep() {
   int peer = -1;
   const auto watch = [&](const auto& lines, bool to_send) {
     for (const auto& line : lines) {
-      const bool is_held_up = line.channel == nullptr || WaitsForPeer(*line.next) ||
-                              (to_send && !line.channel->link().flushed());
-      if (!is_held_up) continue;
+      Link* const link = line.peer == nullptr ? nullptr : &line.peer->channel.link();
+      if (link != nullptr && !WaitsForPeer(*line.next) && (!to_send || link->flushed())) continue;
       peers.push_back(peer = line.next->peer);
-      if (line.channel == nullptr) continue;
-      links.emplace_back(peer, &line.channel->link());
-      sleep &= line.channel->link().BeginWait(to_send, fds);
+      if (link == nullptr) continue;
+      links.emplace_back(peer, link);
+      sleep &= link->BeginWait(to_send, fds);
     }
   };
   try {
@@ -206,35 +258,22 @@ MutableBytes Engine::Scratch(size_t size) {
 }
 
 void Engine::CloseLinks() {
-  for (auto& [peer, channel] : channels_) {
-    if (channel.transport() != Transport::kLocal) channel.link().CloseSend();
+  for (auto& [device, peer] : peers_) {
+    if (peer.channel.transport() != Transport::kLocal) peer.channel.link().CloseSend();
   }
 }
 
 EngineStatus Engine::Status() const {
   EngineStatus status;
-  {
-    std::lock_guard lock(channels_mutex_);
-    for (const auto& [peer, channel] : channels_) {
-      status.links.push_back(
-          {peer, Name(channel.transport()), channel.bytes_sent(), channel.bytes_received()});
-    }
+  std::lock_guard lock(mutex_);
+  for (const auto& [device, peer] : peers_) {
+    const Channel& channel = peer.channel;
+    status.links.push_back(
+        {device, Name(channel.transport()), channel.bytes_sent(), channel.bytes_received()});
   }
-  const std::vector<Record> records = history_.Latest();
   const Time now = Clock::now();
-  for (const Record& record : records) {
-    constexpr const char* kStates[] = {"running", "done", "failed"};
-    const bool running = record.state == Record::State::kRunning;
-    status.collectives.push_back(
-        {.label = record.label,
-         .launch = record.tag.launch.number,
-         .bytes = record.tag.bytes,
-         .transport = record.TransportNames(),
-         .state = kStates[static_cast<int>(record.state)],
-         .duration_us = ((running ? now : record.end) - record.start) / 1us,
-         .age_us = (now - record.start) / 1us});
-    if (running) status.current = record.tag.collective();
-  }
+  history_->Report(status, now);
+  accounts_.Report(status, now);
   return status;
 }
 

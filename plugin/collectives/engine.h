@@ -5,10 +5,12 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 
 #include "base/spinner.h"
+#include "collectives/accounts.h"
 #include "collectives/channel.h"
 #include "collectives/engine_status.h"
 #include "collectives/history.h"
@@ -21,7 +23,8 @@ namespace weft {
 class Engine {
  public:
   // `crowded` says that this machine has more devices than cores for them.
-  Engine(Fabric& fabric, Monitor& monitor, int device, int lane, bool crowded);
+  Engine(Fabric& fabric, Monitor& monitor, int device, int lane, bool crowded,
+         std::shared_ptr<History> history = std::make_shared<History>());
 
   int device() const { return device_; }
 
@@ -47,16 +50,26 @@ class Engine {
   // Tells the peers that this device will send no more.
   void CloseLinks();
 
+  // For the benchmark that measures what they cost.
+  void SkipAccounts() { keeps_accounts_ = false; }
+
   // Any thread may ask.
   EngineStatus Status() const;
 
  private:
+  struct Peer {
+    Peer(std::unique_ptr<Link> link, Account& own) : channel(std::move(link)), account(own) {}
+
+    Channel channel;
+    Account& account;
+  };
+
   // Transfers that take turns on one direction of one link.
   template <typename T>
   struct Line {
     T* next;
     T* end;
-    Channel* channel;
+    Peer* peer;  // Null until its link is open.
   };
 
   template <typename Work>
@@ -65,9 +78,10 @@ class Engine {
   void MakeLines(std::span<T> transfers, std::vector<Line<T>>& lines);
   template <typename T>
   bool Advance(std::vector<Line<T>>& lines);
-  bool Advance(Channel& channel, Send& send);
-  bool Advance(Channel& channel, Receive& receive);
-  Channel* FindChannel(int peer);
+  bool Advance(Peer& peer, Send& send);
+  bool Advance(Peer& peer, Receive& receive);
+  void Conclude(Record::State state);
+  Peer* FindPeer(int device);
   void Sleep();
 
   Fabric& fabric_;
@@ -77,13 +91,17 @@ class Engine {
   const int lane_;
   const std::shared_ptr<Waker> waker_;
 
-  History history_;
   Spinner spinner_;
   unsigned transports_ = 0;
+  bool keeps_accounts_ = true;
+  bool is_charged_ = false;  // The accounts have read the clock since bytes last moved.
   std::optional<Error> launch_error_;
 
-  mutable std::mutex channels_mutex_;  // Held to add a channel, and by other threads to read.
-  std::map<int, Channel> channels_;
+  mutable std::mutex mutex_;  // Held to change what Status reads: these three.
+  const std::shared_ptr<History> history_;
+  Accounts accounts_;
+  std::map<int, Peer> peers_;
+
   std::vector<Line<Send>> sending_;
   std::vector<Line<Receive>> receiving_;
   std::vector<std::byte> scratch_;

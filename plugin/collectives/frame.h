@@ -73,7 +73,14 @@ struct Tag {
 };
 
 inline constexpr size_t kMaxFramePayload = 1 << 20;
-inline constexpr size_t kMaxLabel = 255;
+inline constexpr size_t kMaxLabel = 511;
+
+// See collectives/accounts.h.
+struct Stamp {
+  uint32_t ready = 0;  // On the sender's clock.
+  int16_t last = 0;    // A device.
+  int16_t unused = 0;
+};
 
 struct FrameHeader {
   static constexpr uint16_t kMagic = 0x7766;
@@ -83,7 +90,8 @@ struct FrameHeader {
   uint16_t label_size = 0;
   uint32_t payload_size = 0;
   Tag tag;
+  Stamp stamp;
 };
-static_assert(sizeof(FrameHeader) == 56);
+static_assert(sizeof(FrameHeader) == 64);
 
 }  // namespace weft

@@ -1,6 +1,9 @@
 #include "collectives/history.h"
 
 #include <atomic>
+#include <mutex>
+
+#include "collectives/label.h"
 
 namespace weft {
 namespace {
@@ -19,7 +22,7 @@ Trace& TheTrace() {
 
 }  // namespace
 
-std::string Record::TransportNames() const {
+std::string UnlabelledRecord::TransportNames() const {
   std::string names;
   for (int bit = 0; transports >> bit != 0; ++bit) {
     if ((transports >> bit & 1) == 0) continue;
@@ -29,36 +32,48 @@ std::string Record::TransportNames() const {
   return names.empty() ? "none" : names;
 }
 
-void History::Begin(int device, const Tag& tag, const std::string& label) {
-  std::lock_guard lock(mutex_);
-  Record& record = records_[count_++ % records_.size()];
-  record.device = device;
-  record.tag = tag;
-  record.label = label;
-  record.start = Clock::now();
-  record.transports = 0;
-  record.state = Record::State::kRunning;
+void History::Begin(int device, const Tag& tag, const std::string& label, Time now) {
+  Slot& slot = slots_[count_ % slots_.size()];
+  static_cast<UnlabelledRecord&>(slot) = {.device = device, .tag = tag, .start = now};
+  slot.label_size = label.copy(slot.label.data(), kMaxLabel);
+  ++count_;
 }
 
-void History::End(Record::State state, unsigned transports) {
-  std::lock_guard lock(mutex_);
-  Record& record = records_[(count_ - 1) % records_.size()];
-  record.end = Clock::now();
-  record.state = state;
-  record.transports = transports;
+void History::End(Record::State state, unsigned transports, Duration waited, Time now) {
+  Slot& slot = slots_[(count_ - 1) % slots_.size()];
+  slot.end = now;
+  slot.waited = waited;
+  slot.transports = transports;
+  slot.state = state;
   if (tracing.load(std::memory_order_relaxed)) {
-    std::lock_guard trace_lock(TheTrace().mutex);
-    if (TheTrace().records.size() < kMaxTraceRecords) TheTrace().records.push_back(record);
+    std::lock_guard lock(TheTrace().mutex);
+    if (TheTrace().records.size() < kMaxTraceRecords) {
+      TheTrace().records.push_back({slot, slot.Label()});
+    }
   }
 }
 
-std::vector<Record> History::Latest() const {
-  std::lock_guard lock(mutex_);
-  std::vector<Record> latest;
-  for (uint64_t i = count_ - std::min<uint64_t>(count_, records_.size()); i < count_; ++i) {
-    latest.push_back(records_[i % records_.size()]);
+void History::Report(EngineStatus& status, Time now) const {
+  status.collectives.clear();
+  status.current = status.failed = std::nullopt;
+  for (uint64_t i = count_ - std::min<uint64_t>(count_, slots_.size()); i < count_; ++i) {
+    const Slot& slot = slots_[i % slots_.size()];
+    const bool running = slot.state == Record::State::kRunning;
+    const std::string label = slot.Label();
+    status.collectives.push_back({.label = Title(label),
+                                  .launch = slot.tag.launch.number,
+                                  .bytes = slot.tag.bytes,
+                                  .transport = slot.TransportNames(),
+                                  .state = running                              ? "running"
+                                           : slot.state == Record::State::kDone ? "done"
+                                                                                : "failed",
+                                  .duration_us = ((running ? now : slot.end) - slot.start) / 1us,
+                                  .age_us = (now - slot.start) / 1us,
+                                  .waited_us = slot.waited / 1us,
+                                  .source = Source(label)});
+    if (running) status.current = slot.tag.collective();
   }
-  return latest;
+  if (ends_in_failure()) status.failed = latest().tag.collective();
 }
 
 void StartTrace() {

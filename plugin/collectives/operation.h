@@ -37,7 +37,7 @@ struct Operation {
   Reducer reducer = Reducer::kNone;
   DType dtype = DType::kBytes;
   uint32_t index = 0;
-  std::string label;  // "all-reduce(sum) f32[1024] in jit_step"
+  std::string label;  // See collectives/label.h.
   // Null for a permute of weft's own, and for a device that takes no part.
   std::shared_ptr<const Group> group;
   int source = -1;  // A permute's peers; -1 is none.

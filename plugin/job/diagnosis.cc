@@ -4,6 +4,8 @@
 #include <iomanip>
 #include <set>
 
+#include "collectives/label.h"
+
 namespace weft {
 namespace {
 
@@ -91,8 +93,10 @@ std::string DescribeDisagreement(const Topology& topology, int first, const Tag&
                "and restart the job.");
   }
   const auto side = [](const Tag& tag, const std::string& label) {
-    return Cat(label, " (launch ", tag.launch.number, ", collective ", tag.index, ", program ",
-               std::hex, std::setfill('0'), std::setw(8), tag.program >> 32, ")");
+    const std::string source = Source(label);
+    return Cat(Title(label), " (launch ", tag.launch.number, ", collective ", tag.index,
+               ", program ", std::hex, std::setfill('0'), std::setw(8), tag.program >> 32, ")",
+               source.empty() ? "" : " at ", source);
   };
   return Cat(topology.DescribeDevice(first), " and ", topology.DescribeDevice(second),
              " disagree: ", side(first_tag, first_label), " against ",

@@ -31,7 +31,7 @@ void Epochs::Begin(std::shared_ptr<Node> node) {
 void Epochs::Answer(const Hello& hello, ConnectionPtr connection) {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Node> node = current_;
-  const bool is_status = hello.purpose == Purpose::kStatus;
+  const bool is_status = IsQuery(hello.purpose);
   if (!is_status && (!node || hello.epoch > node->topology().epoch())) {
     early_.emplace_back(hello, std::move(connection));
     return;

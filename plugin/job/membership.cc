@@ -208,6 +208,13 @@ bool Membership::HasLeft(int process) const {
   return left_.contains(process);
 }
 
+int Membership::CountMembers() const {
+  std::lock_guard lock(mutex_);
+  const auto only_left =
+      std::ranges::count_if(left_, [&](int each) { return !lost_.contains(each); });
+  return topology_.num_processes() - lost_.size() - only_left;
+}
+
 void Membership::SetStall(Stall stall) {
   std::lock_guard lock(mutex_);
   stalls_.insert_or_assign(stall.device, std::move(stall));

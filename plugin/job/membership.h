@@ -53,6 +53,8 @@ class Membership {
   // Whether that has found a lost process in the clique.
   bool IsBroken(uint64_t clique) const;
   bool HasLeft(int process) const;
+  // The processes that are not known to be lost or to have left.
+  int CountMembers() const;
 
   // A device reports its long waits, and learns whose fault they are.
   void SetStall(Stall stall);

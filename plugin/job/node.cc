@@ -1,6 +1,7 @@
 #include "job/node.h"
 
 #include "job/diagnosis.h"
+#include "job/flight.h"
 #include "transport/tcp/checked.h"
 
 namespace weft {
@@ -75,7 +76,8 @@ void Node::CallHub() {
 
 Node::Lane::Lane(Node& node, int device, int lane)
     : watchdog(node.membership_, node.launch_order_, node.topology_, device, lane, node.timeout_),
-      engine(node.fabric_, watchdog, device, lane, node.crowded_) {}
+      engine(node.fabric_, watchdog, device, lane, node.crowded_,
+             lane == 0 ? MakeRecordedHistory(device) : std::make_shared<History>()) {}
 
 Node::~Node() { Leave(false); }
 
@@ -89,6 +91,7 @@ Engine& Node::engine(int device, int lane) {
 
 void Node::NoteFailedLaunch(const Error& error) {
   std::lock_guard lock(mutex_);
+  ++failed_launches_;
   if (!failed_launch_) failed_launch_ = error.what();
 }
 
@@ -111,8 +114,11 @@ void Node::Linger(Duration limit, Duration grace) {
 }
 
 void Node::Answer(const Hello& hello, ConnectionPtr connection) {
-  if (hello.purpose == Purpose::kStatus) {
-    SendStatus(*connection, Status());
+  if (IsQuery(hello.purpose)) {
+    std::optional<Stacks> stacks = hello.purpose == Purpose::kStacks ? TakeStacks() : std::nullopt;
+    NodeStatus status = Status();
+    status.stacks = std::move(stacks);
+    SendStatus(*connection, std::move(status));
   } else if (hello.purpose != Purpose::kControl) {
     fabric_.Answer(hello, std::move(connection));
   } else if (hub_) {
@@ -121,14 +127,20 @@ void Node::Answer(const Hello& hello, ConnectionPtr connection) {
   }
 }
 
-NodeStatus Node::Status() const {
-  NodeStatus status;
+NodeStatus Node::Status(bool last_waits) const {
+  NodeStatus status{.epoch = topology_.epoch(),
+                    .processes = topology_.num_processes(),
+                    .members = membership_.CountMembers()};
   if (const std::optional<Error> failure = membership_.failure()) status.failure = failure->what();
   std::lock_guard lock(mutex_);
   status.finished = left_;
+  status.failed_launches = failed_launches_;
+  last_waits &= status.failure.has_value();
   for (const auto& [key, lane] : lanes_) {
-    status.ranks.push_back(
-        MakeRankStatus(key.first, key.second, lane.engine.Status(), lane.watchdog.Snapshot()));
+    EngineStatus engine = lane.engine.Status();
+    if (last_waits && engine.failed) engine.current = engine.failed;
+    status.ranks.push_back(MakeRankStatus(key.first, key.second, std::move(engine),
+                                          lane.watchdog.Snapshot(last_waits)));
   }
   return status;
 }

@@ -52,7 +52,8 @@ class Node {
   // asks the others to exit once `grace` is over.
   void Linger(Duration limit, Duration grace = {});
 
-  NodeStatus Status() const;
+  // With `last_waits`, a device whose wait was ended by the job's failure is shown as still in it.
+  NodeStatus Status(bool last_waits = false) const;
 
  private:
   struct Lane {
@@ -73,6 +74,7 @@ class Node {
   std::map<std::pair<int, int>, Lane> lanes_;
   bool left_ = false;
   std::optional<std::string> failed_launch_;
+  uint64_t failed_launches_ = 0;
   std::unique_ptr<Listener> listener_;  // Last, since its thread uses all the rest.
 };
 

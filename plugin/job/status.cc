@@ -1,5 +1,8 @@
 #include "job/status.h"
 
+#include <atomic>
+
+#include "base/log.h"
 #include "job/codec.h"
 #include "transport/socket.h"
 
@@ -10,7 +13,20 @@ constexpr uint32_t kMaxStatusSize = 64 << 20;
 // The most time that one caller may hold up the listener.
 constexpr Duration kSendLimit = 2s;
 
+std::atomic<StackSource> stack_source{nullptr};
+
 }  // namespace
+
+void SetStackSource(StackSource source) { stack_source = source; }
+
+std::optional<Stacks> TakeStacks() {
+  try {
+    if (const StackSource source = stack_source) return source();
+  } catch (...) {
+    Log(LogLevel::kWarning, "cannot read Python's stacks: ", CurrentError().what());
+  }
+  return std::nullopt;
+}
 
 RankStatus MakeRankStatus(int device, int lane, EngineStatus engine, const Stall& stall) {
   RankStatus rank{device, lane, std::move(engine)};
@@ -31,9 +47,9 @@ void SendStatus(Connection& connection, NodeStatus status) {
 }
 
 NodeStatus QueryStatus(const std::string& address, int port, const Security& security,
-                       Duration limit) {
+                       Duration limit, bool with_stacks) {
   const DeadlineCheck check_deadline = GiveUpAfter(limit);
-  Hello hello{.purpose = Purpose::kStatus};
+  Hello hello{.purpose = with_stacks ? Purpose::kStacks : Purpose::kStatus};
   const ConnectionPtr connection = Call([&] { return ConnectTcp(address, port, check_deadline); },
                                         hello, security, check_deadline);
   uint32_t size;

@@ -1,6 +1,7 @@
 #include "job/watchdog.h"
 
 #include "base/log.h"
+#include "collectives/label.h"
 #include "job/diagnosis.h"
 
 namespace weft {
@@ -102,9 +103,10 @@ void Watchdog::Waiting(const std::vector<int>& peers) {
   }
   if (waited_ >= next_warning_) {
     next_warning_ += kWarningInterval;
-    Log(LogLevel::kWarning, *activity.label, " has waited ", WholeSeconds(waited_),
-        " s: ", Culprit(peers), " It gives up after ", WholeSeconds(timeout_),
-        " s (WEFT_TIMEOUT).");
+    Log(LogLevel::kWarning,
+        About(*activity.label,
+              Cat("has waited ", WholeSeconds(waited_), " s: ", Culprit(peers),
+                  " It gives up after ", WholeSeconds(timeout_), " s (WEFT_TIMEOUT).")));
   }
 }
 
@@ -113,7 +115,7 @@ void Watchdog::EndWait() {
   if (next_report_ == kReportInterval) return;
   if (reports_) membership_.ClearStall(device_);
   std::lock_guard lock(mutex_);
-  stall_ = {};
+  last_stall_ = std::exchange(stall_, {});
 }
 
 std::optional<Blame> Watchdog::FindBlame() const {
@@ -197,9 +199,9 @@ void Watchdog::Raise(const Error& cause) {
   throw cause;
 }
 
-Stall Watchdog::Snapshot() const {
+Stall Watchdog::Snapshot(bool or_last) const {
   std::lock_guard lock(mutex_);
-  return stall_;
+  return or_last && stall_.peers.empty() ? last_stall_ : stall_;
 }
 
 }  // namespace weft

@@ -32,8 +32,9 @@ class Watchdog final : public Monitor {
   [[noreturn]] void Disagree(int peer, const Tag& tag, const std::string& label) override;
   void Report(const Error& error) override;
 
-  // For status reports: whom this device has been waiting for, and how long. Empty if nobody.
-  Stall Snapshot() const;
+  // For status reports: whom this device has been waiting for, and how long. Empty if nobody,
+  // unless its last long wait will do.
+  Stall Snapshot(bool or_last = false) const;
 
  private:
   void EndWait() override;
@@ -62,7 +63,7 @@ class Watchdog final : public Monitor {
   Duration deserted_{};
 
   mutable std::mutex mutex_;
-  Stall stall_;
+  Stall stall_, last_stall_;
 };
 
 }  // namespace weft

@@ -3,6 +3,7 @@
 
 #include "job/blame.h"
 #include "job/codec.h"
+#include "job/flight.h"
 #include "python/bindings.h"
 #include "transport/rdma.h"
 
@@ -41,11 +42,11 @@ nb::object ToPython(T& value) {
 }
 
 nb::object AskForStatus(const std::string& address, int port, const Security& security,
-                        Duration limit, nb::handle error_type) {
+                        Duration limit, bool with_stacks, nb::handle error_type) {
   NodeStatus status;
   try {
     nb::gil_scoped_release released;
-    status = QueryStatus(address, port, security, limit);
+    status = QueryStatus(address, port, security, limit, with_stacks);
   } catch (const Error&) {
     const LinkError error = CurrentLinkError();
     const nb::object raised = error_type(ToStr(error.what()));
@@ -104,6 +105,7 @@ nb::object PublicStatus(const Node& node) {
   NodeStatus status = node.Status();
   nb::object result = ToPython(status);
   for (const nb::handle rank : nb::object(result["ranks"])) nb::del(rank["current"]);
+  nb::del(result["stacks"]);
   return result;
 }
 
@@ -126,11 +128,21 @@ void BindStatus(nb::module_& module) {
   module.def(
       "query_status",
       [error_type](const std::string& address, int port, const nb::bytes& keys, Duration limit,
-                   bool tls) {
-        return AskForStatus(address, port, {ToKeys(keys), tls}, limit, error_type);
+                   bool tls, bool stacks) {
+        return AskForStatus(address, port, {ToKeys(keys), tls}, limit, stacks, error_type);
       },
       nb::arg("address"), nb::arg("port"), nb::arg("keys"), nb::arg("limit"),
-      nb::arg("tls") = false);
+      nb::arg("tls") = false, nb::arg("stacks") = false);
+
+  module.def("open_flight_recorder", &OpenFlightRecorder);
+  module.def(
+      "record_flight",
+      [](const NodeHandle& node, std::string note) { RecordFlight(node.epochs, std::move(note)); },
+      WithoutGil());
+  module.def("read_flight_record", [](int fd, bool has_ended) {
+    std::optional<FlightRecord> record = ReadFlightRecord(fd, has_ended);
+    return ToPython(record);
+  });
 
   nb::enum_<ProcessState>(module, "ProcessState")
       .value("gone", ProcessState::kGone)

@@ -82,8 +82,11 @@ nb::object PublicStatus(const Node& node);
 void BindNode(nb::module_& module);
 // Going on with other members.
 void BindRecovery(nb::module_& module, nb::class_<NodeHandle>& node);
-// What pjrt_inspect asks: a process's status, whom to blame, and this host's RDMA ports.
+// What pjrt_inspect asks: a process's status, its flight record, whom to blame, and this host's
+// RDMA ports.
 void BindStatus(nb::module_& module);
+// Python's stacks, for those who ask.
+void BindStacks(nb::module_& module);
 // Running collectives on NumPy arrays, and the handlers that programs call.
 void BindCollectives(nb::module_& module);
 // The built-in driver's Device, and a vendor's.

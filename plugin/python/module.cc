@@ -76,6 +76,7 @@ NB_MODULE(_native, module) {
   python::BindBuiltin(module);
   python::BindNode(module);
   python::BindStatus(module);
+  python::BindStacks(module);
   python::BindCollectives(module);
   python::BindVendor(module);
 

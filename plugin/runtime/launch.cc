@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "collectives/label.h"
 #include "runtime/task.h"
 
 namespace weft {
@@ -88,8 +89,8 @@ bool RefuseIfBroken(Client& client, const Program& program, std::span<Shard> sha
   if (!failure || shards.empty()) return false;
   membership.NoteError();
   const std::string& label = program.loaded.at(shards[0].device).collectives.front().label;
-  const EventPtr failed =
-      Event::Failed(Error(failure->code(), "weft: ", label, " failed: ", failure->what()));
+  const EventPtr failed = Event::Failed(
+      Error(failure->code(), "weft: ", About(label, Cat("failed: ", failure->what()))));
   node->NoteFailedLaunch(*failed->error());
   for (Shard& shard : shards) {
     shard.done = failed;

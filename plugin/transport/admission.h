@@ -18,7 +18,7 @@ namespace weft {
 
 // Peers whose number differs are refused when they join. Raise it with any change to a frame, to
 // shared memory's layout, or to the bytes that an algorithm sends: frames don't name the algorithm.
-inline constexpr uint16_t kProtocolVersion = 7;
+inline constexpr uint16_t kProtocolVersion = 8;
 
 // Two values derived from the job's secret: the caller proves one, and the listener the other.
 struct Keys {
@@ -31,7 +31,11 @@ struct Security {
   bool tls = false;  // On every TCP connection.
 };
 
-enum class Purpose : uint8_t { kLink, kControl, kStatus, kResume, kLifeline };
+enum class Purpose : uint8_t { kLink, kControl, kStatus, kResume, kLifeline, kStacks };
+
+inline bool IsQuery(Purpose purpose) {
+  return purpose == Purpose::kStatus || purpose == Purpose::kStacks;
+}
 
 using Nonce = std::array<std::byte, 16>;
 

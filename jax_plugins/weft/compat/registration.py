@@ -240,7 +240,7 @@ def _open_stock_if_alone() -> Client | None:
         return None
     chosen = settings.read()
     counts = {stock_cpu.device_count(chosen), stock_cpu.requested_devices() or 1}
-    if chosen.driver_options or counts != {1}:
+    if chosen.driver_options or chosen.metrics or counts != {1}:
         return None
     set_log_level(chosen.log)
     for message in settings.unknown_names():

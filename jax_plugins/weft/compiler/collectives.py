@@ -107,6 +107,7 @@ class Lowering:
                 raise Unsupported(f"the operation {op.name}{locating.at(op)} is not supported")
             return
         groups = sides.read(op).pairs if sides.is_side(op) else self._grid.groups(op)
+        first = len(self.collectives)
         with ir.InsertionPoint(op), op.location:
             if sides.is_side(op):
                 results = [self._side(op.operands[0], sides.read(op))]
@@ -118,6 +119,8 @@ class Lowering:
                 raise Unsupported("an all-to-all needs a split dimension")
             else:
                 results = [_RULES[op.name](self, op, value, groups) for value in op.operands]
+            for made in self.collectives[first:]:
+                made.source = locating.line_near(op)
             pairs = zip(results, op.results, strict=True)
             tools.replace(op, [convert(new, element(old).name) for new, old in pairs])
 

@@ -1,9 +1,10 @@
-"""Finds the line of the user's source that an error is about.
+"""Finds the line of the user's source that an error or a collective is about.
 
 XLA's messages quote an HLO instruction at best, with a name that many operations may share.
 """
 
 import bisect
+import itertools
 import re
 from collections.abc import Callable, Sequence
 
@@ -18,6 +19,7 @@ _INSTALLED = re.compile(r"/(site-packages|dist-packages|jax_plugins/weft)/")
 # What XLA calls a custom call, if not by its target.
 _KNOWN_AS = {"CustomSPMDPartitioning": "custom_partitioner"}
 _MOST_SHOWN = 3
+_MOST_NEARBY = 16
 
 
 def _unescaped(text: str) -> str:
@@ -37,7 +39,8 @@ def _frames(op: Op) -> list[str]:
         function = function.parent.operation
     if function.parent is None or not all(map(_INSTALLED.search, found)):
         return found
-    name = function.attributes["sym_name"].value
+    if (name := function.attributes["sym_name"].value) == "main":
+        return found
     calls = (each for each in tools.walk(function.parent.operation) if callee(each) == name)
     return found + next(map(_frames, calls), [])
 
@@ -46,6 +49,18 @@ def line_of(op: Op) -> str | None:
     """As "train.py:12". The user's own file comes before an installed library's."""
     frames = _frames(op)
     return next((each for each in frames if not _INSTALLED.search(each)), next(iter(frames), None))
+
+
+def line_near(op: Op) -> str:
+    """What the partitioner adds may have no line. It then takes that of what it works on."""
+    nearby = [op]
+    for each in itertools.islice(nearby, _MOST_NEARBY):
+        if line := line_of(each):
+            return line
+        made = (value for value in each.operands if isinstance(value, ir.OpResult))
+        nearby += (value.owner.operation for value in made)
+        nearby += (use.owner.operation for value in each.results for use in value.uses)
+    return ""
 
 
 def at(op: Op) -> str:

@@ -60,4 +60,12 @@ def fingerprint(module: Module, collectives: Sequence[Collective]) -> int:
                 effects.append(own)
         return _hash(effects, own)  # The last operation is the terminator.
 
-    return int(_hash(of_function("main"), [each.SerializeToString() for each in collectives]), 16)
+    return int(_hash(of_function("main"), list(map(_without_source, collectives))), 16)
+
+
+def _without_source(collective: Collective) -> bytes:
+    """Hosts may have the program under different paths."""
+    plain = Collective()
+    plain.CopyFrom(collective)
+    plain.ClearField("source")
+    return plain.SerializeToString()

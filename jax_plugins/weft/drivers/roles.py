@@ -1,11 +1,15 @@
 """One device's side of each of a program's collectives."""
 
+import contextlib
 import dataclasses
+import os
 from collections.abc import Sequence
 from typing import Any
 
 from jax_plugins.weft import _native
 from jax_plugins.weft.compiler.artifact_pb2 import Collective
+
+_MOST_OF_SOURCE = 120
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +37,13 @@ def roles(
     return [*found, barrier] if found else []
 
 
+def _shortened(source: str) -> str:
+    """Without the folder that this process runs in. A label holds only so much."""
+    with contextlib.suppress(OSError):  # The folder may have been removed.
+        source = source.removeprefix(f"{os.getcwd()}/")
+    return source if len(source) <= _MOST_OF_SOURCE else f"...{source[-_MOST_OF_SOURCE:]}"
+
+
 def _role(spec: Collective, program: str, devices: Sequence[int], position: int) -> Role:
     groups = [group.members for group in spec.groups]
     source = target = -1
@@ -47,6 +58,8 @@ def _role(spec: Collective, program: str, devices: Sequence[int], position: int)
     if spec.teams:
         own = next((team.members for team in spec.teams if position in team.members), [])
         label += " (driver's library)"
+    if spec.source:
+        label += f" at {_shortened(spec.source)}"
     reducer = "" if spec.reducer == "none" else f"({spec.reducer})"
     return Role(
         _native.OpKind[spec.kind],

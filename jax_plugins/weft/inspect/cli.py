@@ -3,8 +3,7 @@
 import contextlib
 import json
 import sys
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
@@ -94,11 +93,12 @@ def plugin(
 
 
 @main.command()
-@click.argument("address", required=False)
+@click.argument("address", required=False, metavar="[ADDRESS | FOLDER]")
 @click.option("--job", "job_id", default="", metavar="ID", help="Choose one of several jobs.")
 @click.option("--watch", is_flag=True, help="Repeat until the job ends, or Ctrl-C.")
 @_seconds_option("--interval", 2, "The pause between reports with --watch.")
 @_seconds_option("--timeout", 2, "How long a process may take to answer.")
+@click.option("--stacks", is_flag=True, help="Also show each process's Python stack.")
 @click.option("--all", "everything", is_flag=True, help="Don't shorten long tables.")
 @_json_option
 def cluster(
@@ -107,27 +107,37 @@ def cluster(
     watch: bool,
     interval: float,
     timeout: float,
+    stacks: bool,
     everything: bool,
     as_json: bool,
 ) -> None:
-    """Show a running job: its processes, links and collectives, and who waits for whom.
+    """Show a job: its processes, links and collectives, who waits for whom, and what is slow.
 
     On a host of the job it needs no arguments. Elsewhere, ADDRESS is the host:port of the job's
-    weft coordinator, and WEFT_TOKEN must hold its secret. The exit status is 1 if no job is found.
+    weft coordinator, and WEFT_TOKEN must hold its secret. For a job that is over, FOLDER is its
+    `weft-run --log-dir`. The exit status is 1 if no job is found.
     """
     from jax_plugins.weft.inspect import display
-    from jax_plugins.weft.inspect.cluster.find import find_job
+    from jax_plugins.weft.inspect.cluster.find import as_folder, find_job
+    from jax_plugins.weft.inspect.cluster.folder import inspect_folder
     from jax_plugins.weft.inspect.cluster.render import render
-    from jax_plugins.weft.inspect.cluster.report import inspect_job
+    from jax_plugins.weft.inspect.cluster.report import follow_job
 
+    address, job_id = address or "", job_id.strip().lower()
+    reports: Iterable[dict[str, Any]]
     try:
-        job = find_job((address or "").strip(), job_id.strip().lower(), timeout)
+        if folder := as_folder(address):
+            if watch:
+                raise click.UsageError("--watch needs a running job, and not a folder.")
+            reports = [inspect_folder(folder, job_id, stacks)]
+        else:
+            job = find_job(address.strip(), job_id, timeout)
+            reports = follow_job(job, timeout, stacks, interval if watch else None)
     except WeftError as error:
         raise click.ClickException(error.problem) from None
     console = display.console()
     with contextlib.suppress(KeyboardInterrupt):
-        while True:
-            report = inspect_job(job, timeout)
+        for report in reports:
             if as_json:
                 click.echo(json.dumps(report, indent=None if watch else 2))
             else:
@@ -135,9 +145,6 @@ def cluster(
                     if watch:
                         console.clear()
                     render(report, console, everything)
-            if not watch or all(each["state"] == "gone" for each in report["processes"]):
-                break
-            time.sleep(interval)
 
 
 @main.command()

@@ -47,6 +47,10 @@ def size(count: float) -> str:
     return f"{count:.1f} TiB"
 
 
+def rate(bytes_per_second: float) -> str:
+    return f"{size(bytes_per_second)}/s"
+
+
 def duration(seconds: float) -> str:
     if seconds < 1e-3:
         return f"{seconds * 1e6:.0f} µs"

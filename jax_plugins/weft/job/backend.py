@@ -12,7 +12,8 @@ from jax_plugins.weft.drivers.program import Compiled, Program
 from jax_plugins.weft.drivers.reuse import Key, ProgramCache
 from jax_plugins.weft.drivers.vendor import VendorDriver
 from jax_plugins.weft.errors import Unsupported, WeftError, log, set_log_level
-from jax_plugins.weft.job import devices, lifecycle
+from jax_plugins.weft.job import devices, lifecycle, stacks
+from weft_coordinator import coordinator_pb2 as pb
 from weft_coordinator import open_files
 
 if TYPE_CHECKING:
@@ -92,12 +93,18 @@ class Backend:
         if self._joiner is None:
             self.node = lone_node(len(driver.descriptions), self.settings.timeout)
             described, first = devices.describe_alone(driver.descriptions, self._partition), 0
+            topology = pb.Topology(processes=[pb.Process(devices=[{}] * len(described))])
         else:
+            stacks.offer()
             chips = driver.chips if isinstance(driver, VendorDriver) else []
             self.node, topology = self._joiner.join(self.settings, driver, chips)
             devices.warn_of_shared_chips(topology, self.process_index)
             described = devices.describe(topology, self.process_index)
             first = sum(len(each.devices) for each in topology.processes[: self.process_index])
+        if self.settings.metrics:
+            from jax_plugins.weft.job import metrics
+
+            metrics.serve(self.settings.metrics, self.node, topology, self.process_index)
         driver.attach(self.node, first)
         self._device_count = len(described)
         self._programs = ProgramCache(driver.target.library)

@@ -12,7 +12,7 @@ from jax_plugins.weft import _native
 from jax_plugins.weft.compat import distributed, stock_cpu
 from jax_plugins.weft.drivers.driver import Driver
 from jax_plugins.weft.errors import WeftError, log
-from jax_plugins.weft.job import discovery, lifecycle, network, transports
+from jax_plugins.weft.job import discovery, flight, lifecycle, network, transports
 from jax_plugins.weft.job.applicant import Applicant
 from jax_plugins.weft.job.bootstrap import BootstrapInfo, BootstrapStore, StartupFailure
 from jax_plugins.weft.settings import Settings
@@ -57,7 +57,9 @@ class Joiner:
         node = _native.Node(processes, self._self.index, endpoint, keys, forced, settings.timeout)
         self._wait_until_formed(node, wait)
         stock_cpu.listen_on(self._self.address)
-        self._note = discovery.announce(discovery.JobInfo(info.coordinator, topology, keys))
+        job = discovery.JobInfo(info.coordinator, topology, keys)
+        self._note = discovery.announce(job)
+        flight.follow(node, job)
         lifecycle.watch(node)
         return node, topology
 

@@ -240,6 +240,7 @@ class _AfterLastHandler:
         _finish_work()
         for backend in list(backends):
             _finish(backend)
+        _native.withdraw_stacks()
         _native.stop_janitor()
 
 

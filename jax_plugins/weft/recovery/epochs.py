@@ -1,12 +1,13 @@
 """Keeps the native node in step with what the coordinator has decided and heard."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from jax_plugins.weft import _native
-from jax_plugins.weft.job import discovery, transports
+from jax_plugins.weft.job import discovery, flight, transports
 from jax_plugins.weft.settings import Settings
 from weft_coordinator import coordinator_pb2 as pb
 from weft_coordinator.job import inherit, name_process
@@ -56,6 +57,12 @@ class Epochs:
         self._failure = 0, ""
         self._has_bad_news = threading.Event()
         self._note: int | None = None
+        self._counting_on: Callable[[], contextlib.AbstractContextManager[None]]
+        self._counting_on = contextlib.nullcontext
+        if settings.metrics:
+            from jax_plugins.weft.job import metrics
+
+            self._counting_on = metrics.counting_on
 
     @property
     def has_news(self) -> bool:
@@ -98,9 +105,10 @@ class Epochs:
             if each.index not in self._members:
                 process.absence = self._why_absent(each) if view.id else _NEWCOMER
         forced = transports.forced(self._transport)
-        self.node.begin_epoch(
-            view.epoch, processes, self.index, self._endpoint, self._keys, forced, self._timeout
-        )
+        with self._counting_on():
+            self.node.begin_epoch(
+                view.epoch, processes, self.index, self._endpoint, self._keys, forced, self._timeout
+            )
 
     def _why_absent(self, process: pb.Process) -> str:
         if loss := self.loss_of(process.index, process.incarnation):
@@ -149,6 +157,7 @@ class Epochs:
         earlier, self._note = self._note, discovery.announce(note)
         if earlier is not None:
             os.close(earlier)
+        flight.follow(self.node, note)
 
     def unreachable(self) -> list[int]:
         """After a launch has failed: the members that don't answer, unless the cause is known."""

@@ -1,15 +1,17 @@
 """Says who is holding a job up. The rule is the one that the job goes by: plugin/job/blame.h."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from jax_plugins.weft import _native
-from jax_plugins.weft.inspect.display import duration, finding
+from jax_plugins.weft.inspect.display import duration, finding, rate
 from weft_coordinator.job import name_processes
 
 _MOST_NAMED = 4
+_WELL = "Every process answers, and none is waiting."
+_ENDED = "The job has ended."
 _SAME_PROGRAMS = "Every process must run the same programs in the same order."
-_SLOW = "has not reached this collective", "`py-spy dump --pid {pid}` on {host} shows where it is."
+_SLOW = "has not reached this collective", "--stacks shows where it is."
 _MEANINGS = {
     "gone": ("has exited", "See its log."),
     "lost": ("is out of the job", "A new process with its id joins at the next block."),
@@ -19,10 +21,15 @@ _MEANINGS = {
     ),
     "failed": ("has failed", "See its log."),
     "finished": ("has finished its program", _SAME_PROGRAMS),
+    "unknown": ("has left no record", "See its log."),
     "running": _SLOW,
     "waiting": _SLOW,  # On another of its devices.
 }
-_BLAMED_AS = {**_native.ProcessState.__members__, "lost": _native.ProcessState.gone}
+_BLAMED_AS = {
+    **_native.ProcessState.__members__,
+    "lost": _native.ProcessState.gone,
+    "unknown": _native.ProcessState.silent,
+}
 
 
 def owners(report: Mapping[str, Any]) -> dict[int, int]:
@@ -42,23 +49,30 @@ def diagnose(report: dict[str, Any], ranks: Iterable[Mapping[str, Any]]) -> None
         wait["cause"] = cause_of.get(wait["device"])
     report["causes"] = list(dict.fromkeys(owner[end] for end in chains.ends))
     report["findings"] = _findings(report, chains.under_way)
+    if record := report["record"]:
+        failed = [finding("error", f"The job failed: {record['failure']}")] * bool(
+            record["failure"]
+        )
+        found = [each for each in report["findings"] if each["message"] not in (_WELL, _ENDED)]
+        report["findings"] = failed + found or [finding("note", "The record shows no failure.")]
 
 
 def _findings(report: Mapping[str, Any], under_way: set[int]) -> list[dict[str, str]]:
     processes, waits, causes = report["processes"], report["waits"], set(report["causes"])
     if all(each["state"] in ("gone", "lost") for each in processes):
-        return [finding("note", "The job has ended.")]
+        return [finding("note", _ENDED)]
     failures = dict.fromkeys(each["problem"] for each in processes if each["state"] == "failed")
     what = (
         "Its launches fail until its next block" if report["recoverable"] else "The job has failed"
     )
     found = [finding("error", f"{what}: {text}") for text in list(failures)[:1]]
+    found += [*_about_stragglers(report), *_about_slow_links(report)]
     if names := name_processes((each["index"] for each in report["joining"]), _MOST_NAMED):
         found.append(finding("note", f"A replacement is starting for {names}."))
     for state in ("lost", "gone", "silent"):
         unexplained = [p for p in processes if p["state"] == state and p["index"] not in causes]
         if unexplained:
-            found.append(_about(unexplained, "warning", ""))
+            found.append(_about(report, unexplained, "warning", ""))
     blameless = [wait for wait in waits if wait["cause"] is None]
     if names := _name_waiters(wait for wait in blameless if wait["device"] in under_way):
         message = (
@@ -77,18 +91,66 @@ def _findings(report: Mapping[str, Any], under_way: set[int]) -> list[dict[str, 
     for state in dict.fromkeys(processes[cause]["state"] for cause in report["causes"]):
         ends = [p for p in processes if p["state"] == state and p["index"] in causes]
         level = "warning" if _MEANINGS[state] is _SLOW else "error"
-        found.append(_about(ends, level, "At the end of the chain, "))
-    return found or [finding("note", "Every process answers, and none is waiting.")]
+        found.append(_about(report, ends, level, "At the end of the chain, "))
+    return found or [finding("note", _WELL)]
+
+
+def _about_stragglers(report: Mapping[str, Any]) -> Iterator[dict[str, str]]:
+    stragglers = report["stragglers"]
+    for place, each in enumerate(stragglers[:_MOST_NAMED], 1):
+        process = report["processes"][each["process"]]
+        message = (
+            f"Over {duration(each['seconds'])}, process {each['process']} arrives last at "
+            f"{each['arrives_last']:.0%} of collectives, and costs the others {each['cost']:.0%} "
+            "of their time. It is late by itself, and not for the network."
+        )
+        if each["device"] is not None:
+            message += f" Of its devices, {each['device']} is the slow one."
+        if place == _MOST_NAMED:
+            message += _likewise({"index": other["process"]} for other in stragglers[place:])
+        advice = (
+            "Look at pid {pid} on {host}: its input, its share of the work, and what else runs "
+            "there. --stacks shows what it is doing."
+        )
+        yield finding("warning", message, advice.format(**process))
+
+
+def _about_slow_links(report: Mapping[str, Any]) -> Iterator[dict[str, str]]:
+    processes, links = report["processes"], report["slow_links"]
+    advice = (
+        "Check the adapters, cables and switch ports on the way, and that the receiver has a core "
+        "to run on. `python -m jax_plugins.weft.bench --matrix` times each pair of hosts."
+    )
+    for each in links[:_MOST_NAMED]:
+        source, target = processes[each["source"]], processes[each["target"]]
+        message = (
+            f"The link from process {source['index']} ({source['host']}) to process "
+            f"{target['index']} ({target['host']}) is slow: it moves "
+            f"{rate(each['bytes_per_second'])} where others move "
+            f"{rate(each['usual_bytes_per_second'])}, which takes {each['cost']:.0%} of its "
+            "receiver's time."
+        )
+        yield finding("warning", message, advice if each is links[:_MOST_NAMED][-1] else "")
+    ends = [{processes[each[end]]["address"] for end in ("source", "target")} for each in links]
+    if len(common := set.intersection(*ends) if ends else set()) == 1:
+        host = next(each["host"] for each in processes if each["address"] in common)
+        yield finding("warning", f"All {len(links)} slow links lead to or from {host}.")
+    elif len(links) > _MOST_NAMED:
+        yield finding("warning", f"{len(links)} links are slow. --json has them all.")
 
 
 def _name_waiters(waits: Iterable[Mapping[str, Any]]) -> str:
     return name_processes(sorted({wait["process"] for wait in waits}), _MOST_NAMED)
 
 
-def _about(processes: list[dict[str, Any]], level: str, opening: str) -> dict[str, str]:
+def _about(
+    report: Mapping[str, Any], processes: list[dict[str, Any]], level: str, opening: str
+) -> dict[str, str]:
     """A finding on processes that are in the same state."""
     first, *others = processes
     meaning, advice = _MEANINGS[first["state"]]
+    if report["record"] and first["state"] == "silent":
+        meaning, advice = "was frozen", "See its log, and its host's."
     message = f"{opening}process {first['index']} ({first['host']}) {meaning}.{_likewise(others)}"
     return finding(level, message, advice.format(**first))
 

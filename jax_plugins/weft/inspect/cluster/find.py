@@ -4,8 +4,10 @@ A job on this host is found by its processes' notes, which need no secret and no
 process 0. Any other is described by its coordinator.
 """
 
+import os
 import socket
 from collections.abc import Iterator
+from pathlib import Path
 
 from jax_plugins.weft import settings
 from jax_plugins.weft.errors import WeftError
@@ -19,6 +21,20 @@ _ON_A_HOST = (
     "On any host of the job, `pjrt_inspect cluster` needs no address and no secret, and it prints "
     "the coordinator's address."
 )
+
+
+def as_folder(text: str) -> Path | None:
+    """The path, if the text is one and not an address. A folder's name comes before a host's."""
+    if not text.strip():
+        return None
+    for path in map(os.path.expanduser, (text, text.strip())):
+        if os.path.isdir(path):
+            return Path(path)
+    try:
+        parse_typed(text.strip())
+    except ValueError:
+        return Path(path) if "/" in path and "://" not in path else None
+    return Path(path) if path.endswith("/") and ":" not in path else None
 
 
 def find_job(address: str, job_id: str, timeout: float) -> JobInfo:
@@ -93,8 +109,9 @@ def _describe(address: str, job_id: str, timeout: float) -> JobInfo:
         )
     if not (token := given.get("WEFT_TOKEN")):
         raise WeftError(
-            f"no job on this host is at {address}, and asking its coordinator needs the job's "
-            f"secret. Set WEFT_TOKEN to the value that the job was started with. {_ON_A_HOST}"
+            f"no job on this host is at {address}, nor is that a folder, and asking its "
+            "coordinator needs the job's secret. Set WEFT_TOKEN to the value that the job was "
+            f"started with. {_ON_A_HOST}"
         )
     tls = settings.read({"WEFT_TLS": given.get("WEFT_TLS", "")}).tls
     host, port = _parse(address)

@@ -12,7 +12,7 @@ from rich.text import Text
 from jax_plugins.weft.inspect import display
 from jax_plugins.weft.inspect.cluster import diagnosis
 from jax_plugins.weft.inspect.cluster.report import Report
-from jax_plugins.weft.inspect.display import duration, size
+from jax_plugins.weft.inspect.display import duration, rate, size
 from weft_coordinator.job import name_processes
 
 _MOST_ROWS = 12
@@ -28,6 +28,9 @@ def render(report: Report, console: Console, everything: bool = False) -> None:
         f"coordinator {report['coordinator']}\n",
         soft_wrap=True,
     )
+    if report["record"]:
+        when = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(report["record"]["time"]))
+        console.print(f"From its flight record, as of {when}\n")
     most = None if everything else _MOST_ROWS
     shown = _notable(report, most)
     for table in (
@@ -35,16 +38,21 @@ def render(report: Report, console: Console, everything: bool = False) -> None:
         _losses(report, most),
         _links(report, most),
         _collectives(report, shown, most),
+        _rates(report, shown),
+        _time(report, shown),
         _waits(report, most),
     ):
         if table.row_count:
             console.print(table, "")
+    _print_stacks(report, console, most)
     display.print_findings(console, report["findings"])
 
 
 def _notable(report: Report, most: int | None) -> list[dict[str, Any]]:
-    """The causes of waits, and then the processes whose state is the rarest."""
-    causes = {index: place for place, index in enumerate(report["causes"])}
+    """The causes of waits and of slowness, and then the processes whose state is the rarest."""
+    slow = [each["process"] for each in report["stragglers"]]
+    slow += [each[end] for each in report["slow_links"] for end in ("source", "target")]
+    causes = {index: place for place, index in enumerate(dict.fromkeys(report["causes"] + slow))}
     counts = collections.Counter(each["state"] for each in report["processes"])
     ranked = sorted(
         report["processes"], key=lambda p: (causes.get(p["index"], len(causes)), counts[p["state"]])
@@ -69,6 +77,7 @@ def _processes(report: Report, shown: list[dict[str, Any]]) -> Table:
             process["pid"],
             f"{first}{f'-{last}' * (last > first)} ({', '.join(process['device_kinds'])})",
             Text(process["state"], _STYLES.get(process["state"], "bold red")),
+            *([process["exit"] or ""] if report["record"] else []),
         ]
 
     counts = collections.Counter(each["state"] for each in report["processes"])
@@ -81,19 +90,21 @@ def _processes(report: Report, shown: list[dict[str, Any]]) -> Table:
         "pid",
         "devices",
         "state",
+        *["end"] * bool(report["record"]),
     ]
     table = display.table(title, headers, map(row, shown))
     return _with_rest(table, len(report["processes"]) - len(shown))
 
 
 def _losses(report: Report, most: int | None) -> Table:
+    now = report["record"]["time"] if report["record"] else time.time()
     shown = report["losses"][-(most or 0) :]
     rows = (
         [
             each["index"],
             each["incarnation"],
             each["host"],
-            duration(max(time.time() - each["time"], 0)),
+            duration(max(now - each["time"], 0)),
             each["cause"],
         ]
         for each in shown
@@ -140,7 +151,7 @@ def _collectives(report: Report, shown: list[dict[str, Any]], most: int | None) 
                 yield [
                     each["process"],
                     each["device"],
-                    each["label"],
+                    _at(each["label"], each["source"]),
                     duration(each["age_us"] / 1e6),
                     Text(f"took {duration(each['duration_us'] / 1e6)}")
                     if state == "done"
@@ -151,12 +162,69 @@ def _collectives(report: Report, shown: list[dict[str, Any]], most: int | None) 
     return display.table("Latest collectives", headers, rows())
 
 
+def _at(label: str, source: str) -> str:
+    return f"{label} at {source}" if source else label
+
+
+def _of(rows: list[dict[str, Any]], shown: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    indices = {each["index"] for each in shown}
+    return [each for each in rows if each["process"] in indices]
+
+
+def _rates(report: Report, shown: list[dict[str, Any]]) -> Table:
+    rows = (
+        [
+            each["process"],
+            f"{each['collectives_per_second']:.1f}/s",
+            rate(each["bytes_sent_per_second"]),
+            rate(each["bytes_received_per_second"]),
+        ]
+        for each in _of(report["rates"], shown)
+    )
+    return display.table("Rates", ["process", "collectives", "sent", "received"], rows)
+
+
+def _time(report: Report, shown: list[dict[str, Any]]) -> Table:
+    rows = (
+        [
+            each["process"],
+            each["collectives"],
+            *(f"{each[share]:.0%}" for share in ("arrives_last", "waiting", "moving")),
+            "" if each["waits_most_for"] is None else f"process {each['waits_most_for']}",
+        ]
+        for each in _of(report["time"], shown)
+    )
+    seconds = max((each["seconds"] for each in report["time"]), default=0)
+    headers = ["process", "collectives", "last at", "waiting", "moving", "waits most for"]
+    return display.table(
+        f"Time, over {duration(seconds)} up to the latest collective", headers, rows
+    )
+
+
+def _print_stacks(report: Report, console: Console, most: int | None) -> None:
+    causes = {*report["causes"], *(each["process"] for each in report["stragglers"])}
+    ranked = sorted(report["stacks"], key=lambda each: causes.isdisjoint(each["processes"]))
+    shown = [each for each in report["stacks"] if each in ranked[:most]]
+    for each in shown:
+        names = name_processes(each["processes"], most or len(each["processes"]))
+        thread = "Main thread" if each["main_thread"] else "A thread"
+        held = ", where the GIL is held" if each["gil_held"] else ""
+        console.print(Text(f"{thread} of {names}{held}", "bold"), soft_wrap=True)
+        for frame in each["frames"]:
+            console.print(
+                '  File "{file}", line {line}, in {function}'.format(**frame), soft_wrap=True
+            )
+        console.print()
+    if hidden := len(ranked) - len(shown):
+        console.print(f" and {hidden} more stacks (--all shows them)\n")
+
+
 def _waits(report: Report, most: int | None) -> Table:
     owner = diagnosis.owners(report)
     # A process has one row for each collective that its devices wait in.
     groups = collections.defaultdict(list)
     for wait in report["waits"]:
-        groups[wait["process"], wait["collective"]].append(wait)
+        groups[wait["process"], _at(wait["collective"], wait["source"])].append(wait)
     causes, ranked = set(report["causes"]), []
     for (process, collective), waits in groups.items():
         peers = {owner[peer] for wait in waits for peer in wait["waiting_for"]}

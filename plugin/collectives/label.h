@@ -1,0 +1,28 @@
+// A label says in words what a collective is, and where the user's program has it, if that is
+// known: "all-reduce(sum) f32[1024] in jit_step at train.py:12".
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace weft {
+
+inline constexpr std::string_view kBeforeSource = " at ";
+
+inline std::string Title(const std::string& label) {
+  return label.substr(0, label.find(kBeforeSource));
+}
+
+// "train.py:12", or nothing.
+inline std::string Source(const std::string& label) {
+  const size_t found = label.find(kBeforeSource);
+  return found == std::string::npos ? "" : label.substr(found + kBeforeSource.size());
+}
+
+// A message about the collective. `news` goes on from its title, and ends with a whole sentence.
+inline std::string About(const std::string& label, const std::string& news) {
+  const std::string source = Source(label);
+  return Title(label) + " " + news + (source.empty() ? "" : " (collective at " + source + ")");
+}
+
+}  // namespace weft
