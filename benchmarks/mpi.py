@@ -44,6 +44,15 @@ def wire() -> Iterator[Figure]:
             yield ratio(name, seconds, over, under, target=target, ceiling=True)
 
 
+def accounts() -> Iterator[Figure]:
+    """What accounting for waits costs the all-reduce, with no JAX, on two processes"""
+    for transport in _MPI_TRANSPORTS:
+        results = _measure("accounts", transport, transport, *SIZES.values())
+        for label, seconds in zip(SIZES, results, strict=True):
+            name = f"{label}, {transport}, time with accounts over without"
+            yield ratio(name, seconds, "with", "without", target=1.03, ceiling=True)
+
+
 def bare() -> Iterator[Figure]:
     """The all-reduce with no JAX, on two processes"""
     for transport in _MPI_TRANSPORTS:

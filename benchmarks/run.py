@@ -22,7 +22,7 @@ from rich.table import Table
 SECTIONS = {
     each.__name__: each
     for each in (
-        *(speed.collectives, mpi.bare, mpi.wire),
+        *(speed.collectives, mpi.bare, mpi.wire, mpi.accounts),
         *(speed.steps, speed.vendor, speed.overhead, speed.crowded),
         compile_cost.compiles,
         *(recovery.blocks, recovery.losses),

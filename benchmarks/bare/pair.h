@@ -56,6 +56,7 @@ class Pair {
     node_->membership().WaitForEnding(10s);
   }
 
+  Engine& engine() { return *engine_; }
   void AllReduce(Bytes in, MutableBytes out) { engine_->Run(sum_, {&in, 1}, {&out, 1}); }
 
  private:

@@ -51,7 +51,7 @@ class Engine {
   void CloseLinks();
 
   // For the benchmark that measures what they cost.
-  void SkipAccounts() { keeps_accounts_ = false; }
+  void KeepAccounts(bool keeps) { keeps_accounts_ = keeps; }
 
   // Any thread may ask.
   EngineStatus Status() const;

@@ -11,6 +11,7 @@ add_executable(
   fake_device.cc
   reference.cc
   relay.cc
+  accounts_test.cc
   algorithms_test.cc
   blame_test.cc
   channel_test.cc

@@ -107,11 +107,15 @@ def test_a_process_gives_its_own_status_under_these_keys(cluster):
 
     for each in cluster.run(status):
         assert json.loads(json.dumps(each)) == each
-        assert each | {"ranks": []} == {"failure": None, "finished": False, "ranks": []}
+        released = {"failure": None, "finished": False, "ranks": []}
+        members = {"failed_launches": 0, "epoch": 0, "processes": 3, "members": 3}
+        assert each | {"ranks": []} == released | members
         rank = each["ranks"][0]
-        assert " ".join(rank) == "device lane links collectives waiting_for waited_ms"
-        assert " ".join(rank["links"][0]) == "peer transport bytes_sent bytes_received"
-        keys = "label launch bytes transport state duration_us age_us"
+        keys = "device lane links collectives waiting_for waited_ms"
+        assert " ".join(rank) == f"{keys} collective_count arrived_last recent"
+        keys = "peer transport bytes_sent bytes_received waited_us moving_us blocked_us"
+        assert " ".join(rank["links"][0]) == keys
+        keys = "label launch bytes transport state duration_us age_us waited_us source"
         assert " ".join(rank["collectives"][0]) == keys
 
 
@@ -229,7 +233,9 @@ def imagined_job(count, devices=1, port=9):
 def waiting(device, peer, clique=1):
     collective = {"label": "all-reduce", "state": "running", "duration_us": 9, "age_us": 9}
     link = {"peer": peer, "transport": "tcp", "bytes_sent": 8, "bytes_received": 0}
-    rank = {"device": device, "links": [link], "collectives": [collective], "waited_ms": 5000}
+    link |= {"waited_us": 0, "moving_us": 0, "blocked_us": 0}
+    rank = {"device": device, "lane": 0, "links": [link], "waited_ms": 5000, "collective_count": 0}
+    rank |= {"collectives": [collective | {"source": ""}], "recent": {"collective_count": 0}}
     return rank | {"waiting_for": [peer], "current": (clique, 1, 0)}
 
 

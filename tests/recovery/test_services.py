@@ -1,4 +1,4 @@
-"""JAX's key-value store, barriers and preemption notice, in a recoverable job."""
+"""JAX's store, barriers and preemption notice, and weft's metrics, in a recoverable job."""
 
 import os
 import signal
@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import netns
 import numpy as np
 import pytest
 from arrays import line, spread
@@ -15,6 +16,7 @@ from jax.experimental.multihost_utils import live_devices
 from jax.sharding import PartitionSpec as P
 from jobs import Job
 from recoverable_jobs import Coordinator, RecoverableJob, until
+from scraping import scrape
 from test_blocks import block, committed, die, on, rejoin, texts
 
 CALLS = [
@@ -198,3 +200,26 @@ def test_a_thread_that_a_block_started_stops_waiting_at_a_loss(coordinator):
         job.on([1], call, "wait_at_barrier", "pair", 600_000, [0, 1])
         job.on([1], call, "key_value_set", "key", "value")
         assert job.on([0], result, "pair") + job.on([0], result, "early") == ["None", "value"]
+
+
+@pytest.mark.slow
+def test_metrics_count_on_through_a_loss_and_follow_the_members():
+    with (
+        netns.network(1) as net,
+        Coordinator(host := net.hosts[0]) as coordinator,
+        RecoverableJob(
+            coordinator, env={"WEFT_METRICS": "127.0.0.1:9400"}, hosts=[host] * 3
+        ) as job,
+    ):
+        for _ in range(5):
+            job.run(block)
+        before = scrape(9400, host)
+        job.start(block, on(2, die))
+        job.outcomes([0, 1])
+        assert job.on([0, 1], block) == [committed([0, 1], 1)] * 2
+        after = scrape(9400, host)
+        assert (before("members"), after("members"), after("processes")) == (3, 2, 3)
+        assert after("epoch") > before("epoch")
+        assert after("collectives_total") > before("collectives_total") >= 5
+        rejoin(job, 2, devices=1)
+        assert scrape(9402, host)("members", process=2) == 3

@@ -1,14 +1,17 @@
-"""Gets past the C API what it has no place for: a program's host callbacks, and the settings of
-the thread that asked for it to be compiled.
+"""Gets past the C API what it has no place for: a program's host callbacks, and the settings and
+the line of the thread that asked for it to be compiled.
 
 The callbacks wait in a table here, and their key travels in the compile options.
 """
 
 import contextlib
 import functools
+import inspect
 import itertools
 import os
+import re
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,9 +24,12 @@ from jax_plugins.weft.compat import backends, donation, partitioner, patches
 
 Callback = Callable[..., Any]
 
+INSTALLED = re.compile(r"/(site-packages|dist-packages|jax_plugins/weft)/")
+_NOT_THE_USERS = ("<frozen", *(os.path.dirname(each.__file__ or "") + "/" for each in (jax, os)))
 _OPTION = "weft_host_callbacks"
 _keys = itertools.count()
 _waiting: dict[str, Sequence[Callback]] = {}
+_lines: dict[str, str] = {}
 # Those that the main thread has set for itself. It has another thread compile for it.
 _main_settings: list[tuple[Any, Any]] = []
 _pid = 0
@@ -57,6 +63,20 @@ def callers_settings() -> Iterator[None]:
             state.set_local(value)
 
 
+def callers_line() -> str:
+    """The user's line that asked for this program, or nothing if several lines are asking."""
+    lines = set(_lines.copy().values())
+    return lines.pop() if len(lines) == 1 else ""
+
+
+def _own_line() -> str:
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        file = frame.f_code.co_filename
+        if not INSTALLED.search(file) and not file.startswith(_NOT_THE_USERS):
+            return f"{file}:{line}"
+    return ""
+
+
 def _intercept(original: Callable[..., Any]) -> Callable[..., Any]:
     def call(client: Any, program: Any, *args: Any, **kwargs: Any) -> Any:
         if not backends.is_weft(client):
@@ -73,6 +93,7 @@ def _intercept(original: Callable[..., Any]) -> Callable[..., Any]:
             options.env_option_overrides = [*options.env_option_overrides, (_OPTION, key)]
             _waiting[key] = given["host_callbacks"]
             args, kwargs = (given["executable_devices"], options), {}
+        _lines[key] = _own_line()
         try:
             with (
                 _sharing_settings(),
@@ -81,6 +102,7 @@ def _intercept(original: Callable[..., Any]) -> Callable[..., Any]:
                 return original(client, program, *args, **kwargs)
         finally:
             _waiting.pop(key, None)
+            del _lines[key]
 
     return call
 

@@ -8,6 +8,7 @@ import itertools
 import re
 from collections.abc import Callable, Sequence
 
+from jax_plugins.weft.compat.compiling import INSTALLED
 from jax_plugins.weft.compat.mlir import ir
 from jax_plugins.weft.compat.partitioner import Refused
 from jax_plugins.weft.compiler import ir as tools
@@ -15,7 +16,6 @@ from jax_plugins.weft.compiler.inline import callee
 from jax_plugins.weft.compiler.ir import Module, Op
 
 _FRAME = re.compile(r'"((?:[^"\\]|\\.)*)":(\d+):\d+')
-_INSTALLED = re.compile(r"/(site-packages|dist-packages|jax_plugins/weft)/")
 # What XLA calls a custom call, if not by its target.
 _KNOWN_AS = {"CustomSPMDPartitioning": "custom_partitioner"}
 _MOST_SHOWN = 3
@@ -37,7 +37,7 @@ def _frames(op: Op) -> list[str]:
     function = op
     while function.parent is not None and function.name != "func.func":
         function = function.parent.operation
-    if function.parent is None or not all(map(_INSTALLED.search, found)):
+    if function.parent is None or not all(map(INSTALLED.search, found)):
         return found
     if (name := function.attributes["sym_name"].value) == "main":
         return found
@@ -48,7 +48,7 @@ def _frames(op: Op) -> list[str]:
 def line_of(op: Op) -> str | None:
     """As "train.py:12". The user's own file comes before an installed library's."""
     frames = _frames(op)
-    return next((each for each in frames if not _INSTALLED.search(each)), next(iter(frames), None))
+    return next((each for each in frames if not INSTALLED.search(each)), next(iter(frames), None))
 
 
 def line_near(op: Op) -> str:

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from jax_plugins.weft import _native
-from jax_plugins.weft.compat import clients, mlir, xla_pb2
+from jax_plugins.weft.compat import clients, compiling, mlir, xla_pb2
 from jax_plugins.weft.compiler import dtypes, storage
 from jax_plugins.weft.compiler.artifact_pb2 import Artifact, Block, Collective, Step
 from jax_plugins.weft.compiler.constants import LARGE_BYTES
@@ -160,6 +160,7 @@ class Program:
             else results
             for step in _stage_steps(artifact.plan)
         }
+        self._caller = compiling.callers_line()
         self.parts = {device: self._part(device, devices, shapes) for device in local}
         self.communicator = driver.offer and functools.partial(_offer, driver.offer, self.parts)
 
@@ -180,7 +181,7 @@ class Program:
             Artifact.REPLICA_ID: ("u32", np.uint32(replica)),
             Artifact.FALSE: ("pred", np.False_),
         }
-        own = roles(artifact.collectives, artifact.name, devices, device)
+        own = roles(artifact.collectives, artifact.name, devices, device, self._caller)
         tags = list(range(len(own)))
         for index, spec in enumerate(artifact.collectives):
             if spec.side != Collective.BOTH:

@@ -28,11 +28,16 @@ class Role:
 
 
 def roles(
-    collectives: Sequence[Collective], program: str, devices: Sequence[int], device: int
+    collectives: Sequence[Collective],
+    program: str,
+    devices: Sequence[int],
+    device: int,
+    caller: str = "",
 ) -> list[Role]:
-    """`devices` has the global id of each of the program's. A barrier of them all comes last."""
+    """`devices` has the global id of each of the program's. A barrier of them all comes last.
+    `caller` is the line that runs the program first."""
     position = devices.index(device)
-    found = [_role(spec, program, devices, position) for spec in collectives]
+    found = [_role(spec, program, devices, position, caller) for spec in collectives]
     barrier = Role(_native.OpKind["barrier"], f"barrier in {program}", tuple(devices))
     return [*found, barrier] if found else []
 
@@ -44,7 +49,9 @@ def _shortened(source: str) -> str:
     return source if len(source) <= _MOST_OF_SOURCE else f"...{source[-_MOST_OF_SOURCE:]}"
 
 
-def _role(spec: Collective, program: str, devices: Sequence[int], position: int) -> Role:
+def _role(
+    spec: Collective, program: str, devices: Sequence[int], position: int, caller: str
+) -> Role:
     groups = [group.members for group in spec.groups]
     source = target = -1
     if spec.kind == "collective-permute":
@@ -58,8 +65,11 @@ def _role(spec: Collective, program: str, devices: Sequence[int], position: int)
     if spec.teams:
         own = next((team.members for team in spec.teams if position in team.members), [])
         label += " (driver's library)"
-    if spec.source:
+    if spec.source not in ("", caller):
         label += f" at {_shortened(spec.source)}"
+    elif caller:
+        # It is a program of JAX's, such as that of `x.sum()`, which other lines may run too.
+        label += f" at {_shortened(caller)}, when first run"
     reducer = "" if spec.reducer == "none" else f"({spec.reducer})"
     return Role(
         _native.OpKind[spec.kind],

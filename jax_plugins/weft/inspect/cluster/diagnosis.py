@@ -1,5 +1,6 @@
 """Says who is holding a job up. The rule is the one that the job goes by: plugin/job/blame.h."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -96,23 +97,25 @@ def _findings(report: Mapping[str, Any], under_way: set[int]) -> list[dict[str, 
 
 
 def _about_stragglers(report: Mapping[str, Any]) -> Iterator[dict[str, str]]:
-    stragglers = report["stragglers"]
-    for place, each in enumerate(stragglers[:_MOST_NAMED], 1):
-        process = report["processes"][each["process"]]
+    for cost, alike in itertools.groupby(report["stragglers"], lambda each: each["cost"]):
+        first, *others = group = list(alike)
+        processes = [report["processes"][each["process"]] for each in group]
+        last, ending = min(sum(each["arrives_last"] for each in group), 1), "" if others else "s"
         message = (
-            f"Over {duration(each['seconds'])}, process {each['process']} arrives last at "
-            f"{each['arrives_last']:.0%} of collectives, and costs the others {each['cost']:.0%} "
-            "of their time. It is late by itself, and not for the network."
+            f"Over {duration(first['seconds'])}, "
+            f"{name_processes((each['index'] for each in processes), _MOST_NAMED)} "
+            f"arrive{ending} last at {last:.0%} of collectives, and cost{ending} the others "
+            f"{cost:.0%} of their time. The delay arises outside collectives."
         )
-        if each["device"] is not None:
-            message += f" Of its devices, {each['device']} is the slow one."
-        if place == _MOST_NAMED:
-            message += _likewise({"index": other["process"]} for other in stragglers[place:])
+        if others and len({each["address"] for each in processes}) == 1:
+            message += f" All are on {processes[0]['host']}."
+        if not others and first["device"] is not None:
+            message += f" Of its devices, {first['device']} is the slow one."
         advice = (
             "Look at pid {pid} on {host}: its input, its share of the work, and what else runs "
             "there. --stacks shows what it is doing."
         )
-        yield finding("warning", message, advice.format(**process))
+        yield finding("warning", message, advice.format(**processes[0]))
 
 
 def _about_slow_links(report: Mapping[str, Any]) -> Iterator[dict[str, str]]:

@@ -22,12 +22,16 @@ _FAINT = 0.01
 _OWN_WAITS = 0.5
 # Being late by less than this, on average when it happens, is the scheduler's doing.
 _LEAST_LATENESS_US = 250
-_MOST_SUSPECTS = 16
+_ALIKE = 0.2
+_MOST_GROUPS = 8
 # Devices' accounts are compared only if they cover about the same time.
 _SAME_SPAN = 1.5
 # A link is slow if others are this many times as fast. Small messages show only latency.
 _SLOWER = 2.5
 _SMALLEST_MESSAGE = 4096
+# Below this size a receiver that is slow to wake looks much the same, so it takes more evidence.
+_LARGE_MESSAGE = 256 << 10
+_WORTH_NAMING_IF_SMALL = 0.25
 
 
 @dataclasses.dataclass
@@ -69,7 +73,9 @@ def assess(report: dict[str, Any], ranks: Iterable[tuple[int, Mapping[str, Any]]
         for number, each in devices.items()
         if each.recent["collective_count"] >= _FEWEST_COLLECTIVES and each.span >= _SHORTEST_US
     }
-    report["stragglers"] = sorted(_stragglers(known), key=lambda each: -each["cost"])
+    report["stragglers"] = sorted(
+        _stragglers(known), key=lambda each: (-each["cost"], each["process"])
+    )
     links = _slow_links(known, [report["processes"][owner[device]] for device in sorted(owner)])
     report["slow_links"] = sorted(links, key=lambda each: -each["cost"])
 
@@ -117,36 +123,54 @@ def _stragglers(devices: Mapping[int, _Device]) -> Iterator[dict[str, Any]]:
             if share >= _FAINT:
                 waiters[peer].append(each.id)
     by_process = _grouped(devices.values())
-    busiest = (max(own, key=lambda each: each.outside) for own in by_process.values())
-    for suspect in sorted(busiest, key=lambda each: -each.outside)[:_MOST_SUSPECTS]:
-        own = by_process[suspect.process]
-        held_up = _reach((each.id for each in own), waiters)
-        others = [
-            devices[number]
-            for number in _reach([suspect.id], neighbours) & devices.keys()
-            if devices[number].process != suspect.process
-        ]
-        costs = [_cost(suspect, each, held_up) for each in others]
-        # One long wait, as for a compile, is no habit.
-        habits = [
-            max(cost - each.recent["longest_wait_us"] / each.span, 0)
-            for cost, each in zip(costs, others, strict=True)
-        ]
-        if not others or statistics.fmean(habits) < _WORTH_NAMING:
-            continue
-        cost, last = statistics.fmean(costs), min(sum(each.last for each in own), 1.0)
-        lateness = cost * suspect.span / max(last * suspect.recent["collective_count"], 1)
-        waits_less = suspect.waiting <= _OWN_WAITS * statistics.fmean(e.waiting for e in others)
-        works_more = suspect.outside * _OWN_WAITS >= statistics.median(e.outside for e in others)
-        if lateness >= _LEAST_LATENESS_US and (waits_less or works_more):
-            is_alone = all(suspect.outside - e.outside >= cost / 2 for e in own if e is not suspect)
-            yield {
-                "process": suspect.process,
-                "device": suspect.id if is_alone and len(own) > 1 else None,
-                "arrives_last": last,
-                "cost": cost,
-                "seconds": suspect.span / 1e6,
-            }
+    busiest = [max(own, key=lambda each: each.outside) for own in by_process.values()]
+    busiest.sort(key=lambda each: -each.outside)
+    for _ in range(_MOST_GROUPS):
+        if not busiest:
+            return
+        suspect = busiest[0]
+        near = {
+            number: devices[number] for number in _reach([suspect.id], neighbours) & devices.keys()
+        }
+        # Those that are about as late, as a slow host's processes are, share the blame.
+        least = suspect.outside - _ALIKE * (suspect.outside - min(e.outside for e in near.values()))
+        group = [each for each in busiest if each.id in near and each.outside >= least]
+        busiest = [each for each in busiest if each.id not in near or each.outside < least]
+        late = [each for first in group for each in by_process[first.process]]
+        others = [each for each in near.values() if each.process != suspect.process]
+        if cost := others and _group_cost(
+            suspect, late, others, _reach((e.id for e in late), waiters)
+        ):
+            yield from (_describe(each, by_process[each.process], cost) for each in group)
+
+
+def _group_cost(
+    suspect: _Device, late: Sequence[_Device], others: Sequence[_Device], held_up: set[int]
+) -> float:
+    """0 unless it is worth naming. `suspect` is the latest of `late`."""
+    costs = [_cost(suspect, each, held_up) for each in others]
+    # One long wait, as for a compile, is no habit.
+    habit = statistics.fmean(
+        max(cost - each.recent["longest_wait_us"] / each.span, 0)
+        for cost, each in zip(costs, others, strict=True)
+    )
+    cost, last = statistics.fmean(costs), min(sum(each.last for each in late), 1.0)
+    lateness = cost * suspect.span / max(last * suspect.recent["collective_count"], 1)
+    waits_less = suspect.waiting <= _OWN_WAITS * statistics.fmean(e.waiting for e in others)
+    works_more = suspect.outside * _OWN_WAITS >= statistics.median(e.outside for e in others)
+    is_clear = lateness >= _LEAST_LATENESS_US and (waits_less or works_more)
+    return cost if habit >= _WORTH_NAMING and is_clear else 0.0
+
+
+def _describe(latest: _Device, own: Sequence[_Device], cost: float) -> dict[str, Any]:
+    is_alone = all(latest.outside - each.outside >= cost / 2 for each in own if each is not latest)
+    return {
+        "process": latest.process,
+        "device": latest.id if is_alone and len(own) > 1 else None,
+        "arrives_last": min(sum(each.last for each in own), 1.0),
+        "cost": cost,
+        "seconds": latest.span / 1e6,
+    }
 
 
 def _cost(suspect: _Device, other: _Device, held_up: set[int]) -> float:
@@ -166,9 +190,11 @@ class _Route:
     transport: str
     links: list[tuple[_Device, Mapping[str, Any]]] = dataclasses.field(default_factory=list)
 
+    def total(self, key: str) -> int:
+        return sum(link[key] for _, link in self.links)
+
     def rate(self, count: str, time: str) -> float:
-        spent = sum(link[time] for _, link in self.links) / 1e6
-        return sum(link[count] for _, link in self.links) / spent if spent else 0.0
+        return self.total(count) / self.total(time) * 1e6 if self.total(time) else 0.0
 
 
 def _slow_links(
@@ -199,12 +225,15 @@ def _slow_links(
             lost[each.id] += (
                 link["moving_us"] - link["bytes_received"] / expected * 1e6
             ) / each.span
-        if max(lost.values()) >= _WORTH_NAMING:
+        receiver, least = devices[max(lost, key=lost.__getitem__)], _WORTH_NAMING
+        if route.total("bytes_received") < _LARGE_MESSAGE * route.total("collective_count"):
+            least = max(_WORTH_NAMING_IF_SMALL, receiver.waiting)
+        if lost[receiver.id] >= least:
             yield {
                 "source": route.source["index"],
                 "target": route.target["index"],
                 "transport": route.transport,
                 "bytes_per_second": speed,
                 "usual_bytes_per_second": expected,
-                "cost": max(lost.values()),
+                "cost": lost[receiver.id],
             }
