@@ -6,7 +6,7 @@
 #
 # This manifest has not been run on a real cluster. It needs no access to the Kubernetes API.
 
-# Gives pod 0 the name weft-job-0.weft-job.
+# With `subdomain` below, gives pod 0 the name weft-job-0.weft-job.
 apiVersion: v1
 kind: Service
 metadata:
@@ -23,7 +23,7 @@ metadata:
   name: weft-job
 spec:
   completionMode: Indexed
-  # Both must equal --hosts.
+  # Both must equal WEFT_RUN_HOSTS.
   completions: 2
   parallelism: 2
   # weft-run restarts all processes together, which the Job controller does not.
@@ -46,9 +46,7 @@ spec:
           command: [weft-run]
           args:
             - --processes=2
-            - --hosts=2
-            - --host-index=$(HOST_INDEX)
-            - --rendezvous=tcp://weft-job-0.weft-job:29400
+            - --hosts=auto
             - --max-restarts=2
             # For a program that sets jax_enable_recoverability, add --max-replacements.
             - --grace=30
@@ -56,10 +54,9 @@ spec:
             - --no-bind-cores
             - train.py
           env:
-            - name: HOST_INDEX
-              valueFrom:
-                fieldRef:
-                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            # Kubernetes tells a pod its index, but not how many pods there are.
+            - name: WEFT_RUN_HOSTS
+              value: "2"
             - name: WEFT_TOKEN
               valueFrom:
                 secretKeyRef:

@@ -3,7 +3,7 @@
 #
 #     sbatch examples/slurm.sbatch train.py --steps 1000
 #
-# This script has not been run on a real SLURM cluster.
+# SLURM's output file shows process 0, and logs/JOB_ID/ gets a file for each process.
 #
 # weft-run is optional here. With --ntasks-per-node=4, `srun python "$@"` works too, because
 # jax.distributed.initialize() reads SLURM's variables.
@@ -20,10 +20,6 @@ set -euo pipefail
 WEFT_TOKEN=$(python -c 'import secrets; print(secrets.token_hex())')
 export WEFT_TOKEN
 
-# One launcher on each node. They meet through a file, so the folder that the job was submitted
-# from must be shared. The single quotes leave SLURM_NODEID for each node to expand.
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" bash -c '
-  exec weft-run -n 4 --max-restarts 2 \
-    --hosts "$SLURM_JOB_NUM_NODES" --host-index "$SLURM_NODEID" \
-    --rendezvous "file://$SLURM_SUBMIT_DIR/.weft-$SLURM_JOB_ID" \
-    "$@"' weft-run "$@"
+# One launcher on each node.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+  weft-run -n 4 --hosts auto --max-restarts 2 --log-dir "logs/$SLURM_JOB_ID" --show 0 "$@"

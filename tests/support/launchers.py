@@ -72,7 +72,8 @@ class Bench:
 
     def start(self, arguments, *, env=None, prefix=(), **options):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        command = [*prefix, WEFT_RUN, *arguments.split()]
+        words = arguments.split() if isinstance(arguments, str) else arguments
+        command = [*prefix, WEFT_RUN, *words]
         env = clean_environment() | (env or {})
         options = pipes | {"bufsize": 0, "cwd": self.folder, "env": env} | options
         launcher = self._cleanup.enter_context(Launcher(command, **options))
@@ -210,8 +211,8 @@ def listening(port, host="127.0.0.1"):
         return probe.connect_ex((host, port)) == 0
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 30
+def eventually(condition, seconds=30, pause=0.02):
+    deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
-        time.sleep(0.02)
+        time.sleep(pause)
     return condition()

@@ -10,24 +10,50 @@ import click
 
 from jax_plugins.weft import settings
 from jax_plugins.weft.errors import WeftError
-from jax_plugins.weft.launch import host, rendezvous
-from jax_plugins.weft.launch.job import JobSpec
-from jax_plugins.weft.launch.output import Console
+from jax_plugins.weft.launch import host, options, rendezvous, schedulers
+from jax_plugins.weft.launch.console import Console
+from jax_plugins.weft.launch.job import SIGTERM_GRACE_SECONDS, JobSpec, LaunchError
 from weft_coordinator import open_files
 
 
-def _rendezvous(
-    url: str | None, hosts: int, host_index: int | None
-) -> rendezvous.Rendezvous | None:
-    if hosts > 1 and (url is None or host_index is None):
-        raise click.UsageError(f"--hosts {hosts} needs --host-index and --rendezvous.")
-    if host_index and host_index >= hosts:
-        raise click.UsageError(f"--host-index must be below --hosts, which is {hosts}.")
+def _place(
+    hosts: int | None, host_index: int | None, url: str | None
+) -> tuple[int, int, rendezvous.Rendezvous | None]:
+    """The number of hosts, this one's index, and where they meet. `hosts` is None for `auto`."""
     try:
-        place = None if url is None else rendezvous.parse(url)
+        meeting = None if url is None else rendezvous.parse(url)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--rendezvous") from None
-    return place if hosts > 1 else None
+    if hosts is None:
+        try:
+            scheduler = schedulers.detect()
+            hosts = scheduler.hosts()
+            host_index = scheduler.host_index() if host_index is None else host_index
+            meeting = meeting or (scheduler.rendezvous() if hosts > 1 else None)
+        except LaunchError as error:
+            raise click.UsageError(str(error)) from None
+    if hosts > 1 and (meeting is None or host_index is None):
+        raise click.UsageError(
+            f"--hosts {hosts} needs --host-index and --rendezvous. Under SLURM or Kubernetes,"
+            " --hosts auto finds them."
+        )
+    if host_index and host_index >= hosts:
+        raise click.UsageError(f"--host-index must be below --hosts, which is {hosts}.")
+    return hosts, host_index or 0, meeting if hosts > 1 else None
+
+
+def _check_shown(job: JobSpec) -> None:
+    count = job.hosts * job.local_count
+    if (last := max((span[-1] for span in job.shown or ()), default=0)) >= count:
+        raise click.BadParameter(
+            f"there is no process {last}. The job's ids go from 0 to {count - 1}.",
+            param_hint="--show",
+        )
+
+
+def _is_default(option: str) -> bool:
+    source = click.get_current_context().get_parameter_source(option)
+    return source is click.core.ParameterSource.DEFAULT
 
 
 def _jax_port() -> int:
@@ -67,7 +93,12 @@ def _security() -> settings.Settings:
 )
 @click.option("-m", "--module", is_flag=True, help="Run PROGRAM as a module, like `python -m`.")
 @click.option(
-    "--hosts", type=click.IntRange(min=1), default=1, metavar="N", help="Hosts in the job."
+    "--hosts",
+    callback=options.hosts,
+    default="1",
+    metavar="N|auto",
+    help="Hosts in the job. With auto, SLURM or a Kubernetes indexed Job supplies this and the"
+    " next two options.",
 )
 @click.option(
     "--host-index",
@@ -106,8 +137,24 @@ def _security() -> settings.Settings:
     "--grace",
     type=click.FloatRange(min=0),
     default=4,
+    show_default=f"4, or {SIGTERM_GRACE_SECONDS} after SIGTERM",
     metavar="SECONDS",
     help="How long processes get to exit by themselves after a failure or a signal.",
+)
+@click.option(
+    "--log-dir",
+    callback=options.folder,
+    metavar="FOLDER",
+    help="Also add each process's output to FOLDER/process-ID.log.",
+)
+@click.option(
+    "--show",
+    "shown",
+    callback=options.processes,
+    multiple=True,
+    show_default="all",
+    metavar="IDS",
+    help="Show the output of only these processes, such as 0,2-3, or of none.",
 )
 @click.option(
     "--bind-cores/--no-bind-cores",
@@ -120,10 +167,10 @@ def main(
     program: str,
     args: tuple[str, ...],
     module: bool,
-    hosts: int,
+    hosts: int | None,
     host_index: int | None,
     url: str | None,
-    **options: Any,
+    **others: Any,
 ) -> None:
     """Run a Python PROGRAM as the processes of one JAX job.
 
@@ -133,8 +180,9 @@ def main(
     \b
       weft-run -n 2 train.py --steps 100
       weft-run -n 4 --hosts 2 --host-index 0 --rendezvous tcp://node0:29400 -m train
+      srun weft-run -n 4 --hosts auto --log-dir logs --show 0 train.py
     """
-    place = _rendezvous(url, hosts, host_index)
+    hosts, host_index, meeting = _place(hosts, host_index, url)
     if not module and not os.path.exists(program):
         raise click.UsageError(f"{program} does not exist. Give a Python script, or -m MODULE.")
     secure = _security()
@@ -142,16 +190,20 @@ def main(
     job = JobSpec(
         program=("-m", program, *args) if module else (program, *args),
         hosts=hosts,
-        host_index=host_index or 0,
+        host_index=host_index,
         jax_port=_jax_port(),
-        has_default_timeout=click.get_current_context().get_parameter_source("timeout")
-        is click.core.ParameterSource.DEFAULT,
+        has_default_timeout=_is_default("timeout"),
+        has_default_grace=_is_default("grace"),
         token=secure.token or "",
         tls=secure.tls,
-        **options,
+        **others,
     )
-    console = Console()
-    outcome = asyncio.run(host.run(job, place, console))
+    _check_shown(job)
+    try:
+        console = Console(job)
+    except LaunchError as error:
+        raise click.BadParameter(str(error), param_hint="--log-dir") from None
+    outcome = asyncio.run(host.run(job, meeting, console))
     # The processes are gone, and only a stalled reader can hold us now.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     console.flush()

@@ -10,10 +10,10 @@ from typing import Any
 
 from jax_plugins.weft.launch import coordinator, joining
 from jax_plugins.weft.launch.attempt import Attempt, Ledger
+from jax_plugins.weft.launch.console import Console
 from jax_plugins.weft.launch.job import JobSpec, Outcome, lost_host
 from jax_plugins.weft.launch.link import Link, Message
 from jax_plugins.weft.launch.network import describe
-from jax_plugins.weft.launch.output import Console
 from jax_plugins.weft.launch.rendezvous import Rendezvous
 from jax_plugins.weft.launch.workers import Workers
 from weft_coordinator.address import HostPort
@@ -103,14 +103,14 @@ class Follower:
                 self._carry_out(self._share, process, replace=replace)
             case {"kind": "poll"}:
                 link.send("polled", outcome=(await self.workers.first_failure()).encode())
-            case {"kind": "restart", "reason": reason}:
-                await self._stop()
+            case {"kind": "restart", "reason": reason, "cause": cause}:
+                await self._stop(Outcome(**cause))
                 self._console.say(reason)
                 link.send("stopped")
 
-    async def _stop(self) -> None:
+    async def _stop(self, cause: Outcome | None = None) -> None:
         self._share = None
-        await self.workers.stop()
+        await self.workers.stop(cause)
 
     def _carry_out(self, share: _Share, process: int, *, replace: bool) -> None:
         share.ledger.end(process, share.unjudged.pop(process))

@@ -6,11 +6,11 @@ import os
 import signal
 
 from jax_plugins.weft.launch import coordinator, joining
+from jax_plugins.weft.launch.console import Console
 from jax_plugins.weft.launch.follower import Follower
 from jax_plugins.weft.launch.job import JobSpec, LaunchError, Outcome, signal_name
 from jax_plugins.weft.launch.leader import Leader
 from jax_plugins.weft.launch.link import Link
-from jax_plugins.weft.launch.output import Console
 from jax_plugins.weft.launch.rendezvous import Rendezvous
 
 _ENDING_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
@@ -79,7 +79,7 @@ class _Host:
             link.send("end", outcome=outcome.encode())
         if outcome.signal:
             self._workers.send_signal_once(outcome.signal)
-        await self._workers.stop()
+        await self._workers.stop(outcome)
         if link and alone:
             # Only now, so that a process that finishes in its grace counts as a success.
             link.send("gone", outcome=Outcome(outcome.code, outcome.reason).encode())

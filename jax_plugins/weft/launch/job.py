@@ -2,8 +2,11 @@
 
 import dataclasses
 import signal
+from pathlib import Path
 from typing import Any
 
+SIGTERM_GRACE_SECONDS = 25
+"""With the 2 s before SIGKILL, it fits in the 30 s that SLURM and Kubernetes give by default."""
 _BRIEF_WAIT_SECONDS = 30
 
 
@@ -23,6 +26,10 @@ class JobSpec:
     timeout: float
     has_default_timeout: bool
     grace: float
+    has_default_grace: bool
+    log_dir: Path | None
+    shown: tuple[range, ...] | None
+    """The processes whose output the launcher shows; None for all."""
     bind_cores: bool
     jax_port: int
     """Where JAX's coordinator listens; 0 for a new free port on each attempt."""
@@ -43,6 +50,14 @@ class JobSpec:
     def max_silence(self) -> float:
         """Seconds after which an unreachable host counts as lost."""
         return min(self.timeout, 60)
+
+    @property
+    def sigterm_grace(self) -> float:
+        """The grace once a launcher has had SIGTERM, which programs answer with a checkpoint."""
+        return SIGTERM_GRACE_SECONDS if self.has_default_grace else self.grace
+
+    def shows(self, process: int) -> bool:
+        return self.shown is None or any(process in span for span in self.shown)
 
     def awaiting_lost_host(self, recoverable: bool | None) -> "JobSpec":
         """With the timeout for that wait. A job that has asked for no such thing ends soon."""

@@ -7,10 +7,10 @@ import socket
 
 from jax_plugins.weft.launch import tls
 from jax_plugins.weft.launch.attempt import Attempt
+from jax_plugins.weft.launch.console import Console
 from jax_plugins.weft.launch.job import JobSpec, LaunchError, name_hosts
 from jax_plugins.weft.launch.link import Link, Message
 from jax_plugins.weft.launch.network import describe
-from jax_plugins.weft.launch.output import Console
 from jax_plugins.weft.launch.rendezvous import LeaderInfo, Rendezvous
 from weft_coordinator.address import HostPort
 from weft_coordinator.tls import explain, find_mismatch

@@ -2,7 +2,7 @@
 
 `monitor` describes the messages of an attempt. After one that failed, if restarts are left:
 
-    leader:  restart {reason}
+    leader:  restart {reason, cause}
     hosts:   stopped
 
 `end {outcome}` ends the job. A host sends it too, when it gets a signal or can't go on. A host
@@ -17,12 +17,12 @@ import socket
 
 from jax_plugins.weft.launch import network
 from jax_plugins.weft.launch.attempt import Attempt
+from jax_plugins.weft.launch.console import Console
 from jax_plugins.weft.launch.coordinator import HostedCoordinator
 from jax_plugins.weft.launch.job import JobSpec, LaunchError, Outcome, name_hosts, not_replaced
 from jax_plugins.weft.launch.link import Link
 from jax_plugins.weft.launch.members import Ended, Member, Members
 from jax_plugins.weft.launch.monitor import Monitor
-from jax_plugins.weft.launch.output import Console
 from jax_plugins.weft.launch.rendezvous import Rendezvous
 from jax_plugins.weft.launch.server import RendezvousServer
 from jax_plugins.weft.launch.workers import KILL_SECONDS, TERM_SECONDS
@@ -40,7 +40,7 @@ class Leader:
         self._server = RendezvousServer(job, rendezvous, console, own, self._members)
         self._coordinator = HostedCoordinator(job.token, job.tls)
         self._reserved_ports = contextlib.ExitStack()
-        self._stop_seconds = job.grace + TERM_SECONDS + KILL_SECONDS
+        self._stop_seconds = job.sigterm_grace + TERM_SECONDS + KILL_SECONDS
 
     async def gather(self) -> None:
         await self._server.gather()
@@ -78,7 +78,7 @@ class Leader:
                 return outcome
             adopted, number = None, number + 1
             reason = outcome.then(f"restart {number} of {self._job.max_restarts}")
-            self._members.broadcast("restart", reason=reason)
+            self._members.broadcast("restart", reason=reason, cause=outcome.encode())
             await self._await_stopped()
             self._coordinator.stop()
             await self._await_hosts(self._job.awaiting_lost_host(attempt.recoverable), outcome)

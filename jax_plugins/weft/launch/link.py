@@ -33,7 +33,7 @@ from jax_plugins.weft.launch.network import is_loopback, plain
 from weft_coordinator import tls
 from weft_coordinator.address import HostPort
 
-PROTOCOL = "weft-run 3"
+PROTOCOL = "weft-run 4"
 
 RELINK_SECONDS = 5
 _KEPT_LINES = 4096

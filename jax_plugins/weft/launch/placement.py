@@ -62,6 +62,9 @@ def _environment(
         "WEFT_RUN_CENSUS": f"/proc/{os.getpid()}/fd/{census}",
         "PYTHONUNBUFFERED": "1",
     }
+    env.pop("WEFT_RUN_LOG_DIR", None)
+    if job.log_dir:
+        env["WEFT_RUN_LOG_DIR"] = str(job.log_dir)
     # Meant for some outer job, but JAX would prefer them to the cluster that it detects.
     env.pop("JAX_COORDINATOR_ADDRESS", None)
     env.pop("JAX_COORDINATOR_BIND_ADDRESS", None)

@@ -29,9 +29,9 @@ class LeaderInfo:
 class TcpRendezvous:
     """Host 0 listens on an agreed port."""
 
-    def __init__(self, endpoint: HostPort) -> None:
+    def __init__(self, endpoint: HostPort, secret: str = "") -> None:
         self._endpoint = endpoint
-        self.secret = ""
+        self.secret = secret
 
     def __str__(self) -> str:
         return f"tcp://{self._endpoint}"
@@ -43,7 +43,7 @@ class TcpRendezvous:
         return network.bind(host if network.is_loopback(host) else "", port)
 
     def read(self) -> LeaderInfo:
-        return LeaderInfo([self._endpoint])
+        return LeaderInfo([self._endpoint], secret=self.secret)
 
     def publish(self, job_id: str, port: int) -> None:
         """The URL already says it all."""

@@ -14,11 +14,11 @@ from typing import cast
 
 from jax_plugins.weft.launch import joining, tls
 from jax_plugins.weft.launch.attempt import Attempt
+from jax_plugins.weft.launch.console import Console
 from jax_plugins.weft.launch.job import JobSpec, LaunchError, Outcome, lost_host
 from jax_plugins.weft.launch.link import Link, Message
 from jax_plugins.weft.launch.members import Member, Members
 from jax_plugins.weft.launch.network import describe
-from jax_plugins.weft.launch.output import Console
 from jax_plugins.weft.launch.rendezvous import Rendezvous
 
 _HANDSHAKE_SECONDS = 10

@@ -1,6 +1,8 @@
 """Runs the user's program as `python` would, inside a process that weft-run started.
 
-    python shim.py LIFELINE_FD REPORT_FD CORES (SCRIPT | -m MODULE) [ARGS...]
+    python shim.py LIFELINE REPORT PROMPTS STDIN STDIN_LOCK CORES (SCRIPT | -m MODULE) [ARGS...]
+
+The first five are file descriptors.
 
 This file is run by path and imports nothing of weft's until the program imports jax, so the
 program starts with the interpreter in the state it expects.
@@ -68,6 +70,13 @@ class AfterImport:
         return spec
 
 
+def when_imported(name: str, action: Callable[[], None]) -> None:
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, AfterImport(name, action))
+
+
 def describe_cluster_to_jax() -> None:
     coordinator = os.environ["WEFT_RUN_COORDINATOR"]
     count = int(os.environ["WEFT_RUN_PROCESS_COUNT"])
@@ -78,11 +87,18 @@ def describe_cluster_to_jax() -> None:
 
         adapting.adapt_jax(coordinator, count, process_id)
 
-    if "jax" in sys.modules:
-        register()
-    else:
-        # Not now: programs set XLA_FLAGS and JAX_* before their own `import jax`.
-        sys.meta_path.insert(0, AfterImport("jax", register))
+    # Not now: programs set XLA_FLAGS and JAX_* before their own `import jax`.
+    when_imported("jax", register)
+
+
+def share_stdin(source: int, lock: int, prompts: int) -> None:
+    loader = SourceFileLoader("weft_run_stdin", os.path.join(os.path.dirname(__file__), "stdin.py"))
+    module = ModuleType(loader.name)
+    loader.exec_module(module)
+    is_owner = os.environ["WEFT_RUN_PROCESS_ID"] == "0"
+    shared = module.SharedStdin(source, lock, prompts, is_owner=is_owner)
+    when_imported("pdb", shared.serve_pdb)
+    when_imported("cmd", shared.serve_jax)
 
 
 def run_as_main(program: list[str]) -> None:
@@ -132,11 +148,12 @@ def hide_shim_from_traceback() -> None:
 
 
 def main() -> None:
-    lifeline, report, cores, *program = sys.argv[1:]
+    lifeline, report, prompts, stdin, stdin_lock, cores, *program = sys.argv[1:]
     die_with_launcher(int(lifeline))
     if cores:
         os.sched_setaffinity(0, map(int, cores.split(",")))
     describe_cluster_to_jax()
+    share_stdin(int(stdin), int(stdin_lock), int(prompts))
     pid = os.getpid()
     os.set_inheritable(int(report), False)
     os.environ["WEFT_RUN_REPORTS"] = f"{pid}:{report}:{os.fstat(int(report)).st_ino}"

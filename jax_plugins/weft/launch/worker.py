@@ -13,9 +13,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from jax_plugins.weft.launch.console import Console
 from jax_plugins.weft.launch.job import JobSpec, Outcome
 from jax_plugins.weft.launch.link import Message
-from jax_plugins.weft.launch.output import Console
 from jax_plugins.weft.launch.placement import Place
 
 _SHIM = str(Path(__file__).with_name("shim.py"))
@@ -55,8 +55,16 @@ class Worker:
         self._reports, report = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._reports.setblocking(False)
         report.setblocking(False)
-        self.pumps = stdout, stderr = console.attach(process)
-        inherited = lifeline, report.detach()
+        self._console = console
+        stdout, stderr, prompts = console.attach(process)
+        self.pumps = stdout, stderr
+        console.note(
+            process,
+            f"process {process} starts on {socket.gethostname()}: attempt"
+            f" {place.env['WEFT_RUN_ATTEMPT']}, replacement {replacement}",
+        )
+        own = lifeline, report.detach(), prompts.inlet
+        inherited = *own, *console.stdin_fds
         shim = [_SHIM, *map(str, inherited), ",".join(map(str, place.cores))]
         try:
             # In a session of its own, so that a terminal's Ctrl-C arrives once, through us.
@@ -74,7 +82,7 @@ class Worker:
             os.close(self._lifeline)
             raise
         finally:
-            for fd in (*inherited, stdout.inlet, stderr.inlet):
+            for fd in (*own, stdout.inlet, stderr.inlet):
                 os.close(fd)
         self.pid = self._process.pid
         asyncio.get_running_loop().add_reader(self._reports, on_report)
@@ -137,6 +145,12 @@ class Worker:
         os.close(self._lifeline)
         for pump in self.pumps:
             pump.finish()
+        if self.outcome:
+            self._console.note(self.process, self.outcome.reason or f"{self.name} succeeded")
+
+    def reveal(self) -> None:
+        """For after its failure: shows its last words if they were hidden."""
+        self._console.reveal(self.process, self.pumps[1])
 
     def _stat(self) -> tuple[bytes, int]:
         """The kernel's state letter and flags."""

@@ -1,19 +1,21 @@
 """This host's processes: starting them, noticing how they end, replacing them, and ending them."""
 
 import asyncio
+import math
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 
 from jax_plugins.weft import memfd, settings
 from jax_plugins.weft.launch import placement
 from jax_plugins.weft.launch.attempt import Attempt
+from jax_plugins.weft.launch.console import Console
 from jax_plugins.weft.launch.job import JobSpec, LaunchError, Outcome, signal_name
 from jax_plugins.weft.launch.link import Message
 from jax_plugins.weft.launch.network import describe
-from jax_plugins.weft.launch.output import Console
 from jax_plugins.weft.launch.worker import Worker
 from weft_coordinator.address import HostPort
 
@@ -41,6 +43,8 @@ class Workers:
         self._dismissed: list[Worker] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._signalled: set[int] = set()
+        self._sigterm_at = math.inf
+        """When a launcher's SIGTERM was passed on."""
         self._changed = asyncio.Event()
         # Where one process tells the others how many chips the host has. See drivers/census.py.
         self._census = memfd.create("weft-census")
@@ -103,10 +107,12 @@ class Workers:
 
     def send_signal_once(self, number: int) -> None:
         """For a signal that can come twice: from a scheduler, and by way of another host."""
+        if number == signal.SIGTERM:
+            self._sigterm_at = min(self._sigterm_at, time.monotonic())
         if number not in self._signalled:
             self.send_signal(number)
 
-    async def stop(self) -> None:
+    async def stop(self, cause: Outcome | None) -> None:
         """Gives the processes time to exit with their own messages, then insists."""
         for task in self._tasks:
             task.cancel()
@@ -116,13 +122,44 @@ class Workers:
                 worker.send_signal(signal.SIGKILL)
         await self._until(lambda: not self._running(), self._job.grace)
         for number, seconds in (signal.SIGTERM, TERM_SECONDS), (signal.SIGKILL, KILL_SECONDS):
-            names = ", ".join(worker.name for worker in self._running() if not worker.is_out)
-            if names and number not in self._signalled:
-                self._console.say(f"sending {signal_name(number)} to {names}")
+            await self._await_checkpoints()
+            if (names := self._lingering()) and number not in self._signalled:
+                self._console.say(f"sending {signal_name(number)} to {names}: {self._overdue()}")
                 self.send_signal(number)
             await self._until(lambda: not self._running(), seconds)
         await self._close(self._all())
+        for worker in [*self._dismissed, *self._culprits(cause)]:
+            worker.reveal()
         self._current, self._ended, self._dismissed = {}, [], []
+
+    async def _await_checkpoints(self) -> None:
+        """Waits out the longer grace of a SIGTERM, also one that came after a failure."""
+        job = self._job
+        seconds = self._sigterm_at + job.sigterm_grace - time.monotonic()
+        if job.has_default_grace and 0 < seconds < math.inf and (names := self._lingering()):
+            self._console.say(
+                f"giving {names} until {job.sigterm_grace:g} s after SIGTERM to exit; --grace sets"
+                " that time"
+            )
+            await self._until(lambda: not self._running(), seconds)
+
+    def _lingering(self) -> str:
+        return ", ".join(worker.name for worker in self._running() if not worker.is_out)
+
+    def _overdue(self) -> str:
+        if self._sigterm_at == math.inf:
+            return f"the {self._job.grace:g} s of --grace are over"
+        return (
+            f"the {self._job.sigterm_grace:g} s of --grace are over. Raise it if a checkpoint"
+            " takes longer."
+        )
+
+    def _culprits(self, cause: Outcome | None) -> list[Worker]:
+        """The process that ended the attempt or, after a signal, the first that failed to save."""
+        if cause and cause.signal:
+            expected = {0, *(128 + number for number in self._signalled)}
+            return [w for w in self._ended if w.outcome and w.outcome.code not in expected][:1]
+        return [w for w in self._ended if cause and cause.code and w.outcome == cause]
 
     def _start(self, process: int, replacement: int) -> Worker:
         place = self._places[process]
@@ -161,6 +198,7 @@ class Workers:
             worker.send_signal(signal.SIGKILL)
             await self._until(lambda: not worker.running, KILL_SECONDS)
         await self._close([worker])
+        worker.reveal()
         self._dismissed.remove(worker)
         if replace:
             await self._replace(worker.process, worker.replacement + 1)
