@@ -22,8 +22,8 @@ EXTRAS = $(BIN)/python -c "import tomllib; \
 	extras = tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']; \
 	print(*(r for e in '$(1)'.split() for r in extras[e] if 'jax-weft' not in r), sep='\n')"
 
-.PHONY: demo env test test-slow test-install test-compose test-rdma test-iree test-libraries \
-	test-smoke test-tls test-sanitizers lint typecheck bench clean always
+.PHONY: demo env test test-slow test-install test-compose test-rdma test-slurm test-iree \
+	test-libraries test-smoke test-tls test-sanitizers lint typecheck bench clean always
 
 demo: $(VENV)/.weft
 	$(BIN)/weft-run -n 2 examples/hello.py
@@ -31,13 +31,13 @@ demo: $(VENV)/.weft
 env: $(VENV)/.weft $(VENV)/.test $(VENV)/.lint
 
 test: $(VENV)/.weft $(VENV)/.test
-	$(PYTEST) -n 2 --dist loadgroup -m "not (slow or install or compose or rdma or iree or libraries)" \
-		$(PYTEST_ARGS)
+	$(PYTEST) -n 2 --dist loadgroup \
+		-m "not (slow or install or compose or rdma or slurm or iree or libraries)" $(PYTEST_ARGS)
 
 test-slow: $(VENV)/.weft $(VENV)/.test
 	$(PYTEST) -n 2 --dist loadgroup -m slow $(PYTEST_ARGS)
 
-test-install test-compose test-rdma: test-%: $(VENV)/.weft $(VENV)/.test
+test-install test-compose test-rdma test-slurm: test-%: $(VENV)/.weft $(VENV)/.test
 	$(PYTEST) -m $* $(PYTEST_ARGS)
 
 test-iree: $(VENV)/.weft $(VENV)/.test $(VENV)/.iree

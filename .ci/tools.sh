@@ -24,7 +24,23 @@ install_packages() {
     -o Acquire::Retries=3 -o DPkg::Lock::Timeout=300 -o Dpkg::Use-Pty=0)
   # One unreachable source fails the update, and may not be one that is needed.
   "${apt[@]}" update || true
-  "${apt[@]}" install --yes --no-install-recommends --no-upgrade "${packages[@]}" >/dev/null
+  "${apt[@]}" install --yes --no-install-recommends --no-upgrade "${packages[@]}" >/dev/null ||
+    return
+  without_daemons "${apt[@]}" install --yes --no-install-recommends --no-upgrade \
+    munge slurm-client slurmctld slurmd >/dev/null
+}
+
+# Runs an installation whose packages would start their services. The tests start their own.
+without_daemons() {
+  local policy=/usr/sbin/policy-rc.d status=0
+  if [[ -e $policy ]]; then # This machine has its own rule, as containers do.
+    "$@"
+    return
+  fi
+  printf '#!/bin/sh\nexit 101\n' | as_root install -m 755 /dev/stdin "$policy" || return
+  "$@" || status=$?
+  as_root rm "$policy"
+  return "$status"
 }
 
 # Prints the path of a Python of that version that has venv and its headers.
