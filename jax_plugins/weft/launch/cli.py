@@ -145,7 +145,8 @@ def _security() -> settings.Settings:
     "--log-dir",
     callback=options.folder,
     metavar="FOLDER",
-    help="Also add each process's output to FOLDER/process-ID.log.",
+    help="Also add each process's output to FOLDER/process-ID.log, and keep its flight record"
+    " there for `pjrt_inspect cluster FOLDER`.",
 )
 @click.option(
     "--show",

@@ -3,6 +3,7 @@
 docs/pjrt-inspect.md describes the files. plugin/job/flight.h is the process's side.
 """
 
+import importlib
 import json
 import os
 import threading
@@ -19,7 +20,6 @@ FOLDER = "flight"
 FORMAT = 1
 # For a host that is lost, or a launcher that is killed.
 _SAVE_SECONDS = 5.0
-_LAST_SAVE_SECONDS = 5.0
 
 
 class FlightRecord:
@@ -47,12 +47,16 @@ class FlightRecord:
         """`outcome` is why the launcher ended the process's attempt, if it did."""
         self._outcome = outcome
         self._closing.set()
-        if self._pid:
-            self._thread.join(_LAST_SAVE_SECONDS)
-        else:
+        if not self._pid:
             os.close(self.descriptor)
 
+    @property
+    def is_writing(self) -> bool:
+        return self._thread.is_alive()
+
     def _keep_saving(self) -> None:
+        # Now, and not when a failure has to be reported.
+        importlib.import_module("jax_plugins.weft._native")
         has_warned = is_last = False
         while not is_last:
             is_last = self._closing.wait(_SAVE_SECONDS)

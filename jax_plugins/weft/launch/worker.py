@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from jax_plugins.weft.launch import flight
 from jax_plugins.weft.launch.console import Console
 from jax_plugins.weft.launch.job import JobSpec, Outcome
 from jax_plugins.weft.launch.link import Message
@@ -22,6 +23,7 @@ _SHIM = str(Path(__file__).with_name("shim.py"))
 _PF_EXITING = 0x4
 _REQUESTS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
 """Signals that a program may answer with a checkpoint, for which it needs its helpers alive."""
+_ENDINGS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL
 _MAX_REPORT = 60_000
 """Bytes, few enough for a link to carry."""
 _NAMESAKE_SECONDS = 3
@@ -50,7 +52,7 @@ class Worker:
         self.may_have_namesake = False
         """A container that starts again has the same host name, and hands out the same pids."""
         self._formed_at = math.inf
-        self._group_ended = False
+        self._group_ended = self._was_signalled = False
         lifeline, self._lifeline = os.pipe()
         self._reports, report = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._reports.setblocking(False)
@@ -64,13 +66,19 @@ class Worker:
             f" {place.env['WEFT_RUN_ATTEMPT']}, replacement {replacement}",
         )
         own = lifeline, report.detach(), prompts.inlet
-        inherited = *own, *console.stdin_fds
+        inherited = [*own, *console.stdin_fds]
         shim = [_SHIM, *map(str, inherited), ",".join(map(str, place.cores))]
+        env = place.env | {"WEFT_RUN_REPLACEMENT": str(replacement)}
+        self.record = None
+        if job.log_dir:
+            self.record = flight.FlightRecord(job.log_dir, process, console.say)
+            inherited.append(self.record.descriptor)
+            env[flight.VARIABLE] = str(self.record.descriptor)
         try:
             # In a session of its own, so that a terminal's Ctrl-C arrives once, through us.
             self._process = subprocess.Popen(
                 [sys.executable, *shim, *job.program],
-                env=place.env | {"WEFT_RUN_REPLACEMENT": str(replacement)},
+                env=env,
                 stdin=None if process == 0 else subprocess.DEVNULL,
                 stdout=stdout.inlet,
                 stderr=stderr.inlet,
@@ -80,11 +88,15 @@ class Worker:
         except OSError:
             self._reports.close()
             os.close(self._lifeline)
+            if self.record:
+                self.record.close("")
             raise
         finally:
             for fd in (*own, stdout.inlet, stderr.inlet):
                 os.close(fd)
         self.pid = self._process.pid
+        if self.record:
+            self.record.start(self.pid)
         asyncio.get_running_loop().add_reader(self._reports, on_report)
 
     @property
@@ -117,6 +129,8 @@ class Worker:
             )
         if was_running and not self.running:
             asyncio.get_running_loop().call_later(1, self._end_group)
+            if self.record:
+                self.record.note_exit(self._process.returncode, self._was_signalled)
         return reports
 
     def give_up(self) -> None:
@@ -131,6 +145,7 @@ class Worker:
 
     def send_signal(self, number: int) -> None:
         """Signals the process and, as a terminal would, the helpers that it started."""
+        self._was_signalled |= number in _ENDINGS
         if number in _REQUESTS:
             if self.running:
                 os.kill(self.pid, number)
@@ -138,7 +153,10 @@ class Worker:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, number)
 
-    def close(self) -> None:
+    def close(self, cause: Outcome | None) -> None:
+        """`cause` is what ended the attempt, if anything has."""
+        if self.record:
+            self.record.close(cause.reason if cause and cause.code else "")
         self._end_group()
         asyncio.get_running_loop().remove_reader(self._reports)
         self._reports.close()

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import shlex
 import signal
 import socket
 import time
@@ -21,6 +22,8 @@ from weft_coordinator.address import HostPort
 
 TERM_SECONDS = 2
 KILL_SECONDS = 10
+_RECORD_SECONDS = 3
+"""How long a slow disk gets to take the last flight records."""
 _STATUS_SECONDS = 1
 """How long a process that was put out of the job gets to show that it was exiting anyway."""
 _WAKE_SECONDS = 60
@@ -127,9 +130,12 @@ class Workers:
                 self._console.say(f"sending {signal_name(number)} to {names}: {self._overdue()}")
                 self.send_signal(number)
             await self._until(lambda: not self._running(), seconds)
-        await self._close(self._all())
+        await self._close(self._all(), cause)
         for worker in [*self._dismissed, *self._culprits(cause)]:
             worker.reveal()
+        if cause and cause.code and any(w.record and w.record.is_saved for w in self._all()):
+            folder = shlex.quote(str(self._job.log_dir))
+            self._console.say(f"to see what each process was doing: pjrt_inspect cluster {folder}")
         self._current, self._ended, self._dismissed = {}, [], []
 
     async def _await_checkpoints(self) -> None:
@@ -215,7 +221,7 @@ class Workers:
             await asyncio.sleep(1)  # Or a brief shortage would use up every replacement.
             self._on_report({"kind": "failed", "process": process, "outcome": failure.encode()})
 
-    async def _close(self, workers: list[Worker]) -> None:
+    async def _close(self, workers: list[Worker], cause: Outcome | None = None) -> None:
         if names := ", ".join(worker.name for worker in workers if worker.running):
             self._console.say(
                 f"{names} outlived SIGKILL, probably stuck in a device driver or a"
@@ -226,7 +232,10 @@ class Workers:
             if any(pump.is_alive() for worker in workers for pump in worker.pumps):
                 await asyncio.sleep(0.01)
         for worker in workers:
-            worker.close()
+            worker.close(cause)
+        for _ in range(_RECORD_SECONDS * 100):
+            if any(worker.record and worker.record.is_writing for worker in workers):
+                await asyncio.sleep(0.01)
 
     def _all(self) -> list[Worker]:
         return [*self._current.values(), *self._dismissed]

@@ -126,12 +126,14 @@ def _status(record: dict[str, Any], end: float, with_stacks: bool) -> dict[str, 
     status |= {"failure": None, "finished": status["finished"] and not knew}
     if not with_stacks:
         status["stacks"] = None
-    if record["silent_seconds"] > _FROZEN_SECONDS:
-        status |= {"unanswered": "was frozen", "kind": _native.LinkErrorKind.SILENT}
-    elif ending and not knew and not ending["status"]:
+    if knew:
+        pass  # However it ended, that came afterwards.
+    elif ending and not ending["status"]:
         status["finished"] = True
-    elif ending and not knew and not ending["was_signalled"]:
+    elif ending and not ending["was_signalled"]:
         status |= {"unanswered": _exit(record), "kind": _native.LinkErrorKind.CLOSED}
+    elif record["silent_seconds"] > _FROZEN_SECONDS:
+        status |= {"unanswered": "was frozen", "kind": _native.LinkErrorKind.SILENT}
     for rank in status["ranks"]:
         if "unanswered" in status:
             rank |= {"current": None, "waiting_for": []}

@@ -7,7 +7,7 @@ from typing import Any
 _OF_LINKS = ("bytes_sent", "bytes_received")
 
 
-def _totals(report: Mapping[str, Any]) -> dict[tuple[int, ...], collections.Counter[str]]:
+def _totals(report: Mapping[str, Any]) -> dict[tuple[int, int, int], collections.Counter[str]]:
     """Those of one process can be compared only within one of its epochs."""
     totals, by_device = {}, {}
     for each in report["processes"]:
