@@ -1,6 +1,6 @@
 """Writes a process's flight record to disk, from the file in memory that the process keeps.
 
-docs/pjrt-inspect.md describes the files. plugin/job/flight.h is the process's side.
+docs/monitoring.md describes the files. plugin/job/flight.h is the process's side.
 """
 
 import importlib

@@ -129,9 +129,8 @@ def _about_slow_links(report: Mapping[str, Any]) -> Iterator[dict[str, str]]:
         message = (
             f"The link from process {source['index']} ({source['host']}) to process "
             f"{target['index']} ({target['host']}) is slow: it moves "
-            f"{rate(each['bytes_per_second'])} where others move "
-            f"{rate(each['usual_bytes_per_second'])}, which takes {each['cost']:.0%} of its "
-            "receiver's time."
+            f"{rate(each['bytes_per_second'])}, far less than the others, and takes "
+            f"{each['cost']:.0%} of its receiver's time."
         )
         yield finding("warning", message, advice if each is links[:_MOST_NAMED][-1] else "")
     ends = [{processes[each[end]]["address"] for end in ("source", "target")} for each in links]
