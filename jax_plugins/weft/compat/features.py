@@ -14,6 +14,7 @@ from jax_plugins.weft.compat import (
     lowering,
     mixing,
     patches,
+    profiles,
 )
 
 _enabled = False
@@ -33,6 +34,7 @@ def enable(name: str, like: str | None, client: clients.Client) -> None:
     if "cpu" in (name, like):
         dlpack.enable()
         _enable_lowered_costs()
+    profiles.keep_for_every_process()
     mixing.keep_off_the_fast_path()
     if like == "cpu":
         mixing.allow_with_cpu()

@@ -43,6 +43,11 @@ PATCHES = {
         "jax._src.pjit._get_fastpath_data",
         "jax._src.interpreters.pxla.MeshExecutable.create_cpp_call",
     ],
+    "profiles": [
+        "jax._src.profiler._profiler",
+        "jax._src.profiler._write_perfetto_trace_file",
+        "jax._src.profiler._host_perfetto_trace_file",
+    ],
     "setups": [
         "jax._src.compiler.compile_or_get_cached",
         "jax._src.xla_bridge._get_backend_uncached",
