@@ -24,6 +24,10 @@ def listen_on(address: str) -> None:
     _address = address
 
 
+def address() -> str | None:
+    return _address
+
+
 def requested_devices() -> int | None:
     if xla_bridge.num_cpu_devices.value > 0:
         return xla_bridge.num_cpu_devices.value
@@ -81,6 +85,12 @@ def open_client(*, is_spare: bool = False, with_gloo: bool = True) -> Any:
             return xla_bridge.make_cpu_client()
         finally:
             config.update(_COLLECTIVES, "gloo")
+
+
+def open_with_gloo(address: str) -> Any:
+    """Unlike `open_client`, it fails if Gloo can't use the address."""
+    gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=address)
+    return xla_bridge.make_cpu_client(gloo)
 
 
 def open_for_callbacks(*, is_spare: bool) -> Any:
