@@ -16,7 +16,7 @@ from jax_plugins.weft.compat import stock_cpu
 
 
 def _end_with_parent() -> None:
-    sys.stdin.buffer.raw.read()  # type: ignore[attr-defined]
+    os.read(0, 1)
     os._exit(1)
 
 
@@ -28,7 +28,7 @@ def _join(coordinator: str, count: int, index: int, address: str, timeout: float
             index,
             cluster_detection_method="deactivate",
             coordinator_bind_address=coordinator,
-            initialization_timeout=math.ceil(timeout),
+            initialization_timeout=math.ceil(timeout) + 60,  # The parent is to give up first.
         )
         # Left to itself, Gloo takes the address of the host's name, which may be any or none.
         factory = functools.partial(stock_cpu.open_with_gloo, address)

@@ -1,6 +1,7 @@
 """Where the job's devices are, and what carries their traffic."""
 
 import dataclasses
+import itertools
 import socket
 from typing import Any
 
@@ -11,6 +12,9 @@ from jax_plugins import weft
 from jax_plugins.weft.bench.peers import Peers
 from jax_plugins.weft.compat import stock_cpu
 from jax_plugins.weft.job import network
+
+# In the labels of `status()`.
+_BY_LIBRARY, _BY_COMMUNICATOR = "(driver's library)", "a vendor's Communicator"
 
 
 @dataclasses.dataclass
@@ -51,12 +55,28 @@ def survey(peers: Peers) -> list[Host]:
     return list(hosts.values())
 
 
+def _carriers(collectives: list[dict[str, Any]]) -> set[str]:
+    """Of one launch. The ranks meet over weft's links even if a vendor's library takes the data."""
+    own = [
+        each
+        for each in collectives
+        if not any(mark in each["label"] for mark in (_BY_LIBRARY, _BY_COMMUNICATOR))
+    ]
+    names = {name for each in own for name in each["transport"].split("+")} - {"none"}
+    # A Communicator may hand the collective back.
+    if not own or any(_BY_LIBRARY in each["label"] for each in collectives):
+        names.add("library")
+    return names
+
+
 def transports(peers: Peers) -> list[str]:
-    """Those of the latest collective on each of this process's devices among `peers`."""
-    ids = {each.id for each in peers.devices}
-    latest: dict[int, dict[str, Any]] = {}
+    """Those of the latest launch on each of this process's devices among `peers`."""
+    histories: dict[int, list[dict[str, Any]]] = {each.id: [] for each in peers.devices}
     for rank in weft.status()["ranks"]:
-        for each in rank["collectives"] if rank["device"] in ids else []:
-            if each["age_us"] <= latest.get(rank["device"], each)["age_us"]:
-                latest[rank["device"]] = each
-    return sorted({name for each in latest.values() for name in each["transport"].split("+")})
+        histories.get(rank["device"], []).extend(rank["collectives"])
+    names: set[str] = set()
+    for history in filter(None, histories.values()):
+        history.sort(key=lambda each: each["age_us"])
+        _, latest = next(itertools.groupby(history, lambda each: each["launch"]))
+        names |= _carriers(list(latest))
+    return sorted(names)

@@ -86,6 +86,6 @@ def run(options: Options) -> int:
             raise
         _deliver(report, options)
         status = 0 if report["ok"] else 1
-    # A launcher may kill process 0 as soon as another exits with an error.
+    # All wait here, since a launcher may kill process 0 as soon as another exits with an error.
     peers.share(None)
     return status

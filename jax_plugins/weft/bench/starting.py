@@ -8,8 +8,11 @@ import math
 import os
 from typing import Any
 
+import click
+
 from jax_plugins.weft.errors import WeftError
 
+_SHORTEST_WAIT = 10
 _OPEN_MPI_4 = "OMPI_MCA_orte_hnp_uri"
 _SLURM = ("SLURM_JOB_ID", "SLURM_STEP_NODELIST", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID")
 # The variables with a process's count, id and index on its host: Open MPI's, then MPICH's.
@@ -72,11 +75,16 @@ def find_job(coordinator: str | None, count: int | None, index: int | None) -> d
 def join(arguments: dict[str, Any], timeout: float) -> None:
     """Opens weft and no other backend, whatever is set for the user's own programs."""
     os.environ["JAX_PLATFORMS"] = "weft"
+    os.environ["JAX_ENABLE_PREEMPTION_SERVICE"] = "false"  # It would swallow SIGTERM.
     for name in ("JAX_PLATFORM_NAME", "JAX_ENABLE_RECOVERABILITY", "JAX_DISABLE_JIT"):
         os.environ.pop(name, None)
 
     import jax
 
+    if arguments.get("process_id") == 0:
+        count, address = arguments["num_processes"], arguments["coordinator_address"]
+        click.echo(f"waiting until all {count} processes have reached {address}", err=True)
     if arguments:
-        jax.distributed.initialize(**arguments, initialization_timeout=math.ceil(timeout))
+        seconds = max(math.ceil(timeout), _SHORTEST_WAIT)
+        jax.distributed.initialize(**arguments, initialization_timeout=seconds)
     jax.devices()

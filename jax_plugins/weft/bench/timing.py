@@ -69,7 +69,7 @@ def _time_rounds(time_of: Callable[[int], float], effort: Effort) -> tuple[int, 
 def measure(
     case: Case, peers: Peers, effort: Effort, transports: Callable[[Peers], list[str]]
 ) -> Measurement:
-    """`transports` gives those of this process's latest collective."""
+    """`transports` gives those of this process's latest launch."""
     loop = _prepare(case, peers)
 
     def time_of(iterations: int) -> float:
@@ -80,8 +80,9 @@ def measure(
 
     # The first run opens the links, and the second replaces the arrays that the check has read.
     loop.run(1)
-    used, faults = transports(peers), loop.faults()
+    faults = loop.faults()
     loop.run(1)
+    used = transports(peers)
     iterations, rounds = _time_rounds(time_of, effort)
     everyone = peers.share([used, (faults or loop.faults())[:1]])
     transport = "+".join(sorted({name for names, _ in everyone for name in names}))

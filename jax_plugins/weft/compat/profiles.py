@@ -138,9 +138,11 @@ def _serve_to_perfetto(original: Callable[[Any], None], path: Any) -> None:
 
 def keep_for_every_process() -> None:
     patches.wrap("jax._src.profiler._profiler", _Profiler)
-    for name, replacement in [
-        ("_write_perfetto_trace_file", _write_for_perfetto),
-        ("_host_perfetto_trace_file", _serve_to_perfetto),
-    ]:
-        name = f"jax._src.profiler.{name}"
-        patches.replace(name, functools.partial(replacement, patches.find(name)))
+    patches.wrap(
+        "jax._src.profiler._write_perfetto_trace_file",
+        lambda original: functools.partial(_write_for_perfetto, original),
+    )
+    patches.wrap(
+        "jax._src.profiler._host_perfetto_trace_file",
+        lambda original: functools.partial(_serve_to_perfetto, original),
+    )
