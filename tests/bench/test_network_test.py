@@ -212,6 +212,13 @@ def test_with_no_launcher_it_has_the_local_devices():
         assert "only one device" in job.stderr(0) and "weft-run -n 2" in job.stderr(0)
 
 
+def test_a_process_that_never_comes():
+    prelude = "from jax_plugins.weft.bench import starting; starting._SHORTEST_WAIT = 1\n"
+    with start("--timeout 1", [1], prelude + "sys.argv += ['--num-processes=2']") as job:
+        assert job.wait() == [1]
+        assert re.search("did not form in 1 s. .* process 0 at 127.0.0.1:", job.stderr(0))
+
+
 @pytest.mark.parametrize(
     ("arguments", "second", "refusal"),
     [

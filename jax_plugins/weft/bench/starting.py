@@ -6,6 +6,7 @@ JAX is always told which kind of cluster this is. Left to guess, it asks a cloud
 import importlib.util
 import math
 import os
+import threading
 from typing import Any
 
 import click
@@ -72,6 +73,31 @@ def find_job(coordinator: str | None, count: int | None, index: int | None) -> d
     return _by_hand(coordinator, count, index) if coordinator else {}
 
 
+def _initialize(arguments: dict[str, Any], seconds: int) -> None:
+    import jax
+
+    address = arguments["coordinator_address"]
+
+    def give_up() -> None:
+        """At its own deadline JAX aborts, with a native stack and no advice."""
+        click.echo(
+            f"Error: the job did not form in {seconds} s. Check that every process has started, "
+            f"each with its own id, and can reach process 0{f' at {address}' if address else ''}.",
+            err=True,
+        )
+        os._exit(1)
+
+    if arguments.get("process_id") == 0:
+        count = arguments["num_processes"]
+        click.echo(f"waiting until all {count} processes have reached {address}", err=True)
+    deadline = threading.Timer(seconds, give_up)
+    deadline.start()
+    try:
+        jax.distributed.initialize(**arguments, initialization_timeout=seconds + 60)
+    finally:
+        deadline.cancel()
+
+
 def join(arguments: dict[str, Any], timeout: float) -> None:
     """Opens weft and no other backend, whatever is set for the user's own programs."""
     os.environ["JAX_PLATFORMS"] = "weft"
@@ -81,10 +107,6 @@ def join(arguments: dict[str, Any], timeout: float) -> None:
 
     import jax
 
-    if arguments.get("process_id") == 0:
-        count, address = arguments["num_processes"], arguments["coordinator_address"]
-        click.echo(f"waiting until all {count} processes have reached {address}", err=True)
     if arguments:
-        seconds = max(math.ceil(timeout), _SHORTEST_WAIT)
-        jax.distributed.initialize(**arguments, initialization_timeout=seconds)
+        _initialize(arguments, max(math.ceil(timeout), _SHORTEST_WAIT))
     jax.devices()
