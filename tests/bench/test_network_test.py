@@ -207,6 +207,8 @@ def test_under_mpirun():
 def test_with_no_launcher_it_has_the_local_devices():
     with start(f"-c psum -s 8 {QUICK} --json", [2], by_hand=False) as job:
         assert column(report_of(job), "transport") == ["local"]
+    with start("--gloo", [2], by_hand=False) as job:
+        assert job.wait() == [2] and "--gloo needs two or more" in job.stderr(0)
     with start("", [None], by_hand=False) as job:
         assert job.wait() == [2]
         assert "only one device" in job.stderr(0) and "weft-run -n 2" in job.stderr(0)
@@ -223,7 +225,7 @@ def test_a_process_that_never_comes():
     ("arguments", "second", "refusal"),
     [
         ("--matrix", "", "--matrix compares hosts"),
-        ("-s 8", "-s 16", r"processes 0 and 1 have different options: .* \[8\] and \[8, 16\]"),
+        ("-s 8", "-s 16", r"processes 0 and 1 have different options .* \[8\] and \[8, 16\]"),
         ("-o nowhere/report.json", "", "process 0 has no folder nowhere"),
         ("-e 4G", "", "a size of 4 GiB may need 64.0 GiB of memory on host 0 .* has 1.0 GiB free"),
     ],

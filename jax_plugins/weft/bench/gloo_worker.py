@@ -21,18 +21,17 @@ def _end_with_parent() -> None:
 
 
 def _join(coordinator: str, count: int, index: int, address: str, timeout: float) -> Peers:
-    if count > 1:
-        jax.distributed.initialize(
-            coordinator,
-            count,
-            index,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=coordinator,
-            initialization_timeout=math.ceil(timeout) + 60,  # The parent is to give up first.
-        )
-        # Left to itself, Gloo takes the address of the host's name, which may be any or none.
-        factory = functools.partial(stock_cpu.open_with_gloo, address)
-        register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
+    jax.distributed.initialize(
+        coordinator,
+        count,
+        index,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=coordinator,
+        initialization_timeout=math.ceil(timeout) + 60,  # The parent is to give up first.
+    )
+    # Left to itself, Gloo takes the address of the host's name, which may be any or none.
+    factory = functools.partial(stock_cpu.open_with_gloo, address)
+    register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
     peers = Peers(jax.devices())
     peers.share(None)
     return peers

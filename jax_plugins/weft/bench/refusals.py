@@ -60,12 +60,14 @@ def find(options: Options, peers: Peers, places: list[Host]) -> str | None:
     for index, (other, _) in enumerate(everyone):
         if differing := [key for key in first if first[key] != other[key]]:
             return (
-                f"processes 0 and {index} have different options: their {differing[0]} are "
-                f"{first[differing[0]]} and {other[differing[0]]}. Give every process the same."
+                f"processes 0 and {index} have different options ({differing[0]}: "
+                f"{first[differing[0]]} and {other[differing[0]]}). Give every process the same."
             )
     if options.matrix_size and len(places) < 2:
         return (
             f"--matrix compares hosts, and every process is on {places[0].name}. Start the job "
             "on two or more."
         )
+    if options.gloo and jax.process_count() < 2:
+        return "Gloo only carries what goes between processes, so --gloo needs two or more."
     return unwritable or _why_too_large(options, places)
