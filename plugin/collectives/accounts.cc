@@ -33,9 +33,12 @@ Duration Account::Delay(uint32_t ready, Time now) {
   return {};
 }
 
-void Accounts::Begin(Time now) {
-  charged_until_ = now;
-  last_ = device_;
+Tally Account::Total() const {
+  Tally total = total_;
+  total.moving += Duration(quick_time_.load(std::memory_order_relaxed));
+  total.bytes += quick_bytes_.load(std::memory_order_relaxed);
+  total.collectives += quick_frames_.load(std::memory_order_relaxed);
+  return total;
 }
 
 void Accounts::Touch(Account& account) {
@@ -44,7 +47,7 @@ void Accounts::Touch(Account& account) {
   account.is_timed_ = false;
 }
 
-void Accounts::Received(Account& account, const Stamp* stamp, size_t bytes, Time now) {
+void Accounts::Charge(Account& account, const Stamp* stamp, size_t bytes, Time now) {
   Touch(account);
   Tally& tally = account.pending_;
   if (stamp != nullptr) {
@@ -53,6 +56,7 @@ void Accounts::Received(Account& account, const Stamp* stamp, size_t bytes, Time
     if (std::exchange(account.was_empty_, false)) {
       account.is_timed_ = true;
       if (ready > charged_until_) {
+        waited_ += ready - charged_until_;
         tally.waited += ready - std::exchange(charged_until_, ready);
         last_ = stamp->last;
       }
@@ -69,12 +73,12 @@ void Accounts::Unblocked(Account& account, int peer, std::optional<Time> now) {
   account.was_full_ = false;
   if (!now) return;
   Touch(account);
+  waited_ += *now - charged_until_;
   account.pending_.blocked += *now - std::exchange(charged_until_, *now);
   last_ = peer;
 }
 
-Duration Accounts::End(Time now) {
-  Duration waited{};
+void Accounts::Settle() {
   for (Account* account : touched_) {
     const Tally pending = std::exchange(account->pending_, {});
     Tally& total = account->total_;
@@ -85,15 +89,10 @@ Duration Accounts::End(Time now) {
     total.timed_bytes += pending.timed_bytes;
     total.transit += pending.transit;
     ++total.collectives;
-    waited += pending.waited + pending.blocked;
   }
   touched_.clear();
-  ++collectives_;
-  arrived_last_ += last_ == device_;
-  longest_wait_ = std::max(longest_wait_, waited);
-  ended_ = now;
-  if (now >= next_mark_) AddMark();
-  return waited;
+  longest_wait_ = std::max(longest_wait_, waited_);
+  if (ended_ >= next_mark_) AddMark();
 }
 
 void Accounts::Abandon() {
@@ -107,12 +106,12 @@ void Accounts::AddMark() {
   longest_wait_ = {};
   next_mark_ = ended_ + kMarkInterval;
   Mark& mark = marks_.emplace_back(Mark{ended_, collectives_, arrived_last_});
-  for (const auto& [peer, account] : accounts_) mark.peers.emplace_back(peer, account.total_);
+  for (const auto& [peer, account] : accounts_) mark.peers.emplace_back(peer, account.Total());
   while (marks_.size() > kFewestMarks && ended_ - marks_[1].time >= kRecent) marks_.pop_front();
 }
 
 void Accounts::Report(EngineStatus& status, Time now) const {
-  for (LinkStatus& link : status.links) Describe(accounts_.at(link.peer).total_, {}, link.times);
+  for (LinkStatus& link : status.links) Describe(accounts_.at(link.peer).Total(), {}, link.times);
   status.collective_count = collectives_;
   status.arrived_last = arrived_last_;
   if (marks_.empty()) return;
@@ -128,7 +127,7 @@ void Accounts::Report(EngineStatus& status, Time now) const {
   for (const auto& [peer, account] : accounts_) {
     const bool is_known = known != first.peers.end() && known->first == peer;
     const Tally earlier = is_known ? known++->second : Tally();
-    const Tally& total = account.total_;
+    const Tally total = account.Total();
     if (total.collectives == earlier.collectives) continue;
     RecentLink& link = status.recent.links.emplace_back(RecentLink{
         peer, total.collectives - earlier.collectives, total.bytes - earlier.bytes,

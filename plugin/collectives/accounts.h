@@ -8,6 +8,7 @@
 // frame takes that name over, so the device that is left with its own held the others up.
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <map>
 #include <optional>
@@ -45,8 +46,10 @@ class Account {
 
   // How much longer than the quickest a frame has taken.
   Duration Delay(uint32_t ready, Time now);
+  Tally Total() const;
 
-  Tally total_;
+  std::atomic<uint64_t> quick_time_{0}, quick_bytes_{0}, quick_frames_{0};
+  Tally total_;    // Of all other frames.
   Tally pending_;  // Of the current collective.
   bool was_empty_ = true;
   bool was_full_ = false;
@@ -64,18 +67,38 @@ class Accounts {
 
   Account& Of(int peer) { return accounts_[peer]; }
 
-  void Begin(Time now);
+  void Begin(Time now) {
+    charged_until_ = now;
+    last_ = device_;
+    waited_ = {};
+  }
   // For the frames that are sent now.
   Stamp stamp() const { return {Ticks(charged_until_), last_}; }
   // `stamp` is null unless these are the first bytes of a frame.
-  void Received(Account& account, const Stamp* stamp, size_t bytes, Time now);
+  void Received(Account& account, const Stamp* stamp, size_t bytes, Time now) {
+    const Duration took = now - charged_until_;
+    if (took > kNoWait || bytes > kFewBytes || stamp == nullptr) {
+      return Charge(account, stamp, bytes, now);
+    }
+    Add(account.quick_time_, took.count());
+    Add(account.quick_bytes_, bytes);
+    Add(account.quick_frames_, 1);
+    account.was_empty_ = false;
+    charged_until_ = now;
+  }
   // A link that was full has taken more. With no `now`, the time is left to a receive.
   void Unblocked(Account& account, int peer, std::optional<Time> now);
-  // Returns how long the collective waited for its peers.
-  Duration End(Time now);
+  void End(Time now) {
+    ++collectives_;
+    arrived_last_ += last_ == device_;
+    ended_ = now;
+    if (!touched_.empty() || now >= next_mark_) Settle();
+  }
   // For one that has failed, in place of End. It is not counted.
   void Abandon();
 
+  // How long the current collective has waited for its peers.
+  Duration waited() const { return waited_; }
   Time charged_until() const { return charged_until_; }
 
   // Adds to a status that has its links.
@@ -95,12 +118,25 @@ class Accounts {
   static uint32_t Ticks(Time time) { return (time.time_since_epoch() / 1ns) >> kTickShift; }
   friend class Account;
 
+  // A small frame that is in this soon was not waited for. The quickest collectives take a quarter
+  // of a microsecond, so theirs are only added up.
+  static constexpr Duration kNoWait = 2us;
+  static constexpr size_t kFewBytes = 1024;
+
+  // Only one thread writes a counter, so it needs no locked instruction.
+  static void Add(std::atomic<uint64_t>& counter, uint64_t more) {
+    counter.store(counter.load(std::memory_order_relaxed) + more, std::memory_order_relaxed);
+  }
+
+  void Charge(Account& account, const Stamp* stamp, size_t bytes, Time now);
   void Touch(Account& account);
+  void Settle();
   void AddMark();
 
   const int16_t device_;
   int16_t last_ = 0;
   Time charged_until_;
+  Duration waited_{};
   std::vector<Account*> touched_;
 
   std::map<int, Account> accounts_;

@@ -63,18 +63,13 @@ void Engine::Perform(const Operation& operation, std::span<const Bytes> inputs, 
   activity_.label = &operation.label;
   transports_ = 0;
   is_charged_ = false;
-  const Time start = Clock::now();
-  accounts_.Begin(start);
-  const auto begin = [&] {
-    std::lock_guard lock(mutex_);
-    history_->Begin(device_, tag, operation.label, start);
-  };
+  is_recorded_ = false;
+  accounts_.Begin(start_ = Clock::now());
   // The launches that were queued behind a failure must not push it out of the history.
-  bool is_recorded = !history_->ends_in_failure();
-  if (is_recorded) begin();
+  bool is_news = !history_->ends_in_failure();
   try {
     monitor_.CheckNews();
-    if (!std::exchange(is_recorded, true)) begin();
+    is_news = true;
     work();
     Conclude(Record::State::kDone);
   } catch (...) {
@@ -82,21 +77,31 @@ void Engine::Perform(const Operation& operation, std::span<const Bytes> inputs, 
     launch_error_.emplace(cause.code(),
                           "weft: ", About(operation.label, Cat("failed: ", cause.what())));
     is_charged_ = false;
-    if (is_recorded) Conclude(Record::State::kFailed);
+    if (is_news) Conclude(Record::State::kFailed);
     monitor_.Progress();
     monitor_.Report(*launch_error_);
     throw *launch_error_;
   }
 }
 
+void Engine::RecordStart() {
+  if (std::exchange(is_recorded_, true)) return;
+  std::lock_guard lock(mutex_);
+  history_->Begin(device_, activity_.tag, *activity_.label, start_);
+}
+
 void Engine::Conclude(Record::State state) {
+  RecordStart();
   const bool knows_time = is_charged_ && activity_.tag.bytes <= kOverAtOnce;
   const Time now = knows_time ? accounts_.charged_until() : Clock::now();
   std::lock_guard lock(mutex_);
+  history_->End(state, transports_, accounts_.waited(), now);
   // With no link used there was nobody to be late for, as in a wait for a driver's library.
-  const bool counts = keeps_accounts_ && transports_ != 0 && state == Record::State::kDone;
-  if (!counts) accounts_.Abandon();
-  history_->End(state, transports_, counts ? accounts_.End(now) : Duration(), now);
+  if (state != Record::State::kDone) {
+    accounts_.Abandon();
+  } else if (keeps_accounts_ && transports_ != 0) {
+    accounts_.End(now);
+  }
 }
 
 void Engine::Run(const Operation& operation, std::span<const Bytes> inputs,
@@ -106,6 +111,7 @@ void Engine::Run(const Operation& operation, std::span<const Bytes> inputs,
 
 void Engine::Await(const Operation& operation, const std::function<bool(Duration)>& is_over) {
   Perform(operation, {}, [&] {
+    RecordStart();
     std::vector<int> peers = operation.group->ordered.devices;
     if (peers.size() > 1) std::erase(peers, device_);
     while (!is_over(kLookAround)) {
@@ -134,6 +140,7 @@ void Engine::Exchange(std::span<Send> sends, std::span<Receive> receives) {
   try {
     while (!sending_.empty() || !receiving_.empty()) {
       const bool sent = Advance(sending_);
+      RecordStart();
       if (Advance(receiving_) || sent) {
         spinner_.Reset();
         monitor_.Progress();
@@ -206,6 +213,7 @@ bool Engine::Advance(Peer& peer, Receive& receive) {
 Engine::Peer* Engine::FindPeer(int device) {
   auto found = peers_.find(device);
   if (found == peers_.end()) {
+    RecordStart();
     // Only a fatal error may cut a call short: the peer keeps the link that it has answered.
     std::unique_ptr<Link> link = fabric_.Open({device_, device, lane_}, [&] {
       monitor_.CheckFatal(device);

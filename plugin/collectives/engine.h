@@ -80,6 +80,8 @@ class Engine {
   bool Advance(std::vector<Line<T>>& lines);
   bool Advance(Peer& peer, Send& send);
   bool Advance(Peer& peer, Receive& receive);
+  // It is put off until the first bytes are on their way, when the device would only be waiting.
+  void RecordStart();
   void Conclude(Record::State state);
   Peer* FindPeer(int device);
   void Sleep();
@@ -93,6 +95,8 @@ class Engine {
 
   Spinner spinner_;
   unsigned transports_ = 0;
+  Time start_;
+  bool is_recorded_ = false;
   bool keeps_accounts_ = true;
   bool is_charged_ = false;  // The accounts have read the clock since bytes last moved.
   std::optional<Error> launch_error_;
