@@ -122,8 +122,8 @@ class Settings:
     token: str | None = _setting(None, str, repr=False)
     tls: bool = _setting(False, switch, "on or off")
     timeout: float = _setting(1800.0, _seconds, "a number of seconds, above 0 and up to a year")
-    log: str = _setting("warning", _log_level, "debug, info, warning or error")
     metrics: str | None = _setting(None, _address, "host:port, such as 0.0.0.0:9400")
+    log: str = _setting("warning", _log_level, "debug, info, warning or error")
     dump: Path | None = _setting(None, lambda text: Path(os.path.expanduser(text)))
 
 

@@ -85,7 +85,7 @@ class Recorder {
   void Run() {
     bool had_failed = false;
     uint64_t collectives = 0;
-    Time stacks_due = Clock::now() + kStacksInterval;
+    Time stacks_taken, stacks_due = Clock::now() + kStacksInterval;
     for (std::optional<Stacks> stacks;;) {
       const Time next = Clock::now() + kSnapshotInterval;
       if (const std::shared_ptr<Node> node = CurrentNode()) {
@@ -93,20 +93,23 @@ class Recorder {
         NodeStatus status = node->Status(true);
         uint64_t count = 0;
         for (const RankStatus& rank : status.ranks) count += rank.engine.collective_count;
-        if (std::exchange(collectives, count) != count) {
+        if (std::exchange(collectives, count) != count || status.finished) {
           stacks.reset();
           stacks_due = Clock::now() + kStacksInterval;
         }
         const bool has_just_failed = status.failure && !had_failed;
         had_failed = status.failure.has_value();
-        status.stacks = stacks;
-        Write(status);
-        // Those of a process that had stood still say more than those of one that is now raising.
-        const bool is_due = had_failed ? has_just_failed && !stacks : Clock::now() >= stacks_due;
-        if (is_due && !status.finished) {
-          if (std::optional<Stacks> taken = TakeStacks()) status.stacks = stacks = std::move(taken);
-          stacks_due = Clock::now() + kStacksInterval;
+        const auto write = [&] {
+          status.stacks = stacks;
+          if (stacks) status.stacks->age_us = (Clock::now() - stacks_taken) / 1us;
           Write(status);
+        };
+        write();
+        if (!status.finished && (had_failed ? has_just_failed : Clock::now() >= stacks_due)) {
+          stacks = TakeStacks();
+          stacks_taken = Clock::now();
+          stacks_due = stacks_taken + kStacksInterval;
+          write();
         }
       }
       std::this_thread::sleep_until(next);
@@ -206,6 +209,7 @@ std::optional<FlightRecord> ReadFlightRecord(int fd, bool has_ended) {
     rank.engine.recent.age_us += since;
     for (CollectiveStatus& each : rank.engine.collectives) each.age_us += since;
   }
+  if (record->status.stacks) record->status.stacks->age_us += since;
   if (has_ended) AddHistories(fd, record->status, now);
   return record;
 }

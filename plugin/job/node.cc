@@ -103,6 +103,7 @@ std::optional<std::string> Node::TakeFailedLaunch() {
 void Node::Leave(bool explicitly) {
   std::lock_guard lock(mutex_);
   if (std::exchange(left_, true)) return;
+  left_in_time_ = !membership_.failure();
   membership_.Leave(explicitly);
   for (auto& [key, lane] : lanes_) lane.engine.CloseLinks();
 }
@@ -127,20 +128,20 @@ void Node::Answer(const Hello& hello, ConnectionPtr connection) {
   }
 }
 
-NodeStatus Node::Status(bool last_waits) const {
+NodeStatus Node::Status(bool as_it_failed) const {
   NodeStatus status{.epoch = topology_.epoch(),
                     .processes = topology_.num_processes(),
                     .members = membership_.CountMembers()};
   if (const std::optional<Error> failure = membership_.failure()) status.failure = failure->what();
   std::lock_guard lock(mutex_);
-  status.finished = left_;
+  status.finished = as_it_failed ? left_in_time_ : left_;
   status.failed_launches = failed_launches_;
-  last_waits &= status.failure.has_value();
+  as_it_failed &= status.failure.has_value();
   for (const auto& [key, lane] : lanes_) {
     EngineStatus engine = lane.engine.Status();
-    if (last_waits && engine.failed) engine.current = engine.failed;
+    if (as_it_failed && engine.failed) engine.current = engine.failed;
     status.ranks.push_back(MakeRankStatus(key.first, key.second, std::move(engine),
-                                          lane.watchdog.Snapshot(last_waits)));
+                                          lane.watchdog.Snapshot(as_it_failed)));
   }
   return status;
 }

@@ -52,8 +52,9 @@ class Node {
   // asks the others to exit once `grace` is over.
   void Linger(Duration limit, Duration grace = {});
 
-  // With `last_waits`, a device whose wait was ended by the job's failure is shown as still in it.
-  NodeStatus Status(bool last_waits = false) const;
+  // `as_it_failed` undoes what came of the job's failure: a device is still in the wait that it
+  // ended, and a process that left afterwards has not finished.
+  NodeStatus Status(bool as_it_failed = false) const;
 
  private:
   struct Lane {
@@ -73,6 +74,7 @@ class Node {
   mutable std::mutex mutex_;
   std::map<std::pair<int, int>, Lane> lanes_;
   bool left_ = false;
+  bool left_in_time_ = false;  // Before any failure.
   std::optional<std::string> failed_launch_;
   uint64_t failed_launches_ = 0;
   std::unique_ptr<Listener> listener_;  // Last, since its thread uses all the rest.

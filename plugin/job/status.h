@@ -26,6 +26,7 @@ struct Stacks {
   std::string text;  // As faulthandler writes it.
   uint64_t main_thread = 0;
   bool holds_gil = false;
+  int64_t age_us = 0;
 };
 
 struct NodeStatus {
@@ -116,6 +117,7 @@ void Fields(Stacks& stacks, auto&& field) {
   field("text", stacks.text);
   field("main_thread", stacks.main_thread);
   field("holds_gil", stacks.holds_gil);
+  field("age_us", stacks.age_us);
 }
 
 void Fields(NodeStatus& status, auto&& field) {

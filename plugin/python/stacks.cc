@@ -1,9 +1,9 @@
 // Python's stacks, for a thread that has no GIL and may not be able to get it.
 //
-// faulthandler's signal handler writes them, and needs no GIL. They are exact if it has that. If
-// the GIL can't be had, its holder is in a long native call and the stacks stand still, but they
-// could move while they are read. So a child that shares this process's memory does the reading:
-// a bad pointer then ends only the child.
+// With the GIL, Python describes them. If that can't be had, its holder is in a long native call.
+// faulthandler's signal handler needs no GIL, and the stacks stand still, but they could move while
+// it reads them. So a child that shares this process's memory calls it: a bad pointer then ends
+// only the child.
 #include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
@@ -26,8 +26,8 @@ constexpr size_t kMostText = 4 << 20;
 class StackReader {
  public:
   // faulthandler is to write to `fd` on `signal`.
-  StackReader(int fd, int signal, uint64_t main_thread)
-      : fd_(fd), signal_(signal), main_thread_(main_thread) {
+  StackReader(int fd, int signal, uint64_t main_thread, nb::object describe)
+      : fd_(fd), signal_(signal), main_thread_(main_thread), describe_(std::move(describe)) {
     struct sigaction action;
     sigaction(signal, nullptr, &action);
     handler_ = action.sa_handler;
@@ -56,26 +56,24 @@ class StackReader {
   std::string DumpWithGil() {
     std::lock_guard lock(interpreter_);
     if (is_closed_) return "";
-    const Gil gil;
-    return Capture([&] {
-      handler_(signal_);
-      return true;
-    });
+    return WithGil([&] { return nb::cast<std::string>(describe_.get()()); });
   }
 
   std::string DumpFromChild() {
+    if (lseek(fd_, 0, SEEK_SET) != 0) return "";
     std::vector<std::byte> stack(kChildStack);
-    return Capture([&] {
-      sigset_t all, before;
-      sigfillset(&all);
-      pthread_sigmask(SIG_SETMASK, &all, &before);
-      const pid_t child =
-          clone(Child, stack.data() + stack.size(), CLONE_VM | CLONE_VFORK | CLONE_FILES, this);
-      int status = -1;
-      if (child > 0) waitpid(child, &status, __WCLONE);
-      pthread_sigmask(SIG_SETMASK, &before, nullptr);
-      return status == 0;
-    });
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    const pid_t child =
+        clone(Child, stack.data() + stack.size(), CLONE_VM | CLONE_VFORK | CLONE_FILES, this);
+    int status = -1;
+    if (child > 0) waitpid(child, &status, __WCLONE);
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    if (status != 0) return "";
+    std::string text(std::min<size_t>(lseek(fd_, 0, SEEK_CUR), kMostText), '\0');
+    text.resize(std::max<ssize_t>(pread(fd_, text.data(), text.size(), 0), 0));
+    return text;
   }
 
   static int Child(void* reader) {
@@ -92,20 +90,13 @@ class StackReader {
     _exit(0);
   }
 
-  std::string Capture(const std::function<bool()>& dump) {
-    std::lock_guard lock(file_);
-    if (lseek(fd_, 0, SEEK_SET) != 0 || !dump()) return "";
-    std::string text(std::min<size_t>(lseek(fd_, 0, SEEK_CUR), kMostText), '\0');
-    text.resize(std::max<ssize_t>(pread(fd_, text.data(), text.size(), 0), 0));
-    return text;
-  }
-
   const int fd_;
   const int signal_;
   const uint64_t main_thread_;
+  const Held describe_;
   void (*handler_)(int);
 
-  std::mutex taking_, interpreter_, file_;
+  std::mutex taking_, interpreter_;
   std::future<std::string> with_gil_;
   bool is_closed_ = false;
 };
@@ -114,8 +105,8 @@ class StackReader {
 
 void BindStacks(nb::module_& module) {
   static StackReader* reader = nullptr;  // It lasts as long as the process.
-  module.def("offer_stacks", [](int fd, int signal, uint64_t main_thread) {
-    reader = new StackReader(fd, signal, main_thread);
+  module.def("offer_stacks", [](int fd, int signal, uint64_t main_thread, nb::object describe) {
+    reader = new StackReader(fd, signal, main_thread, std::move(describe));
     SetStackSource([] { return reader->Take(); });
   });
   module.def(

@@ -1,6 +1,7 @@
 """`pjrt_inspect cluster FOLDER`, on what jobs leave under `weft-run --log-dir`."""
 
 import json
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -65,7 +66,11 @@ def test_a_job_that_timed_out_gets_the_diagnosis_that_it_had_while_it_was_stuck(
     for wait in report["waits"]:
         assert (wait["cause"], wait["source"]) == (1, LINE_OF_SUM) and wait["seconds"] > 3
     [stack] = (each for each in report["stacks"] if each["processes"] == [1])
-    assert [frame["function"] for frame in stack["frames"]] == ["<module>", "load_batch"]
+    assert [frame["function"] for frame in stack["frames"]] == [
+        "<module>",
+        "load_batch",
+        "interrupt",
+    ]
     text = run("pjrt_inspect", "cluster", logs).stdout
     assert "error: The job failed: no progress for" in text
     assert "end of the chain, process 1 (" in text and "has not reached this collective" in text
@@ -84,7 +89,44 @@ def test_a_killed_process_has_its_very_last_collective_and_each_attempt_is_kept(
     killed = report["processes"][1]
     assert (killed["state"], killed["exit"]) == ("gone", "killed by SIGKILL")
     assert launches(report, 1, "done") == launches(report, 0, "done") == [1, 2, 3, 4, 5]
-    assert "process 1" in report["record"]["failure"]
+    assert report["record"]["failure"] == "process 1 was killed by SIGKILL"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "state", "cause"),
+    [("sys.exit(3)", "gone", "failed with exit code 3"), ("{}[7]", "failed", "raised KeyError: 7")],
+)
+def test_the_process_that_ended_the_job_is_named_and_not_its_victim(bench, fault, state, cause):
+    logs = write(bench, fault)
+    bench.run("-n 2 --log-dir logs job.py")
+    report = inspect_json("cluster", logs, "--stacks")
+    assert re.search(f"^The job failed: process 1.* {cause}", report["findings"][0]["message"])
+    assert states(report)[1] in (state, "running" if report["waits"] else state)
+    where = {p: each["frames"] for each in report["stacks"] for p in each["processes"]}
+    assert (where[0][0]["function"], where[0][0]["line"]) == ("<module>", 20)
+    assert state == "gone" or where[1][-1]["function"] == "load_batch"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("status", [0, 5])
+def test_a_recoverable_job_fails_only_if_its_launcher_says_so(bench, status):
+    bench.write(f"""
+        import jax
+        jax.config.update("jax_enable_recoverability", True)
+        jax.distributed.initialize()
+        jax.devices()
+        time.sleep(1 + me)
+        {f"os._exit({status})" if status else ""}
+    """)
+    launcher = bench.run("-n 2 --log-dir logs job.py")
+    assert (launcher.returncode, "pjrt_inspect cluster" in launcher.err) == (status, bool(status))
+    report = inspect_json("cluster", bench.folder / "logs")
+    if status:
+        assert "failed with exit code 5" in report["findings"][0]["message"]
+    else:
+        assert states(report) == ["finished"] * 2
+        assert [each["message"] for each in report["findings"]] == ["The record shows no failure."]
 
 
 @pytest.mark.slow

@@ -25,6 +25,8 @@ STUCK = """
         return jax.lax.psum(row, "x")  # adds
 
     threading.Thread(target=load, daemon=True).start()
+    for _ in range(150 * (RANK == 0)):
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
     x, step = spread(np.ones(3, "f"), line(), jax.P("x")), per_device(add, line())
     step(x).block_until_ready()
     print("ready", flush=True)

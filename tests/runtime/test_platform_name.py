@@ -116,7 +116,8 @@ def test_one_device_alone_is_stock_jax_until_the_program_asks_for_more():
         assert job.run(describe) == [("cpu", ["cpu"], False)]
         assert job.run(has_native_library) == [False]
         assert "Did you mean WEFT_LOCAL_DEVICES?" in job.stderr(0)
-        assert job.run(weft.status) == [{"failure": None, "finished": False, "ranks": []}]
+        alone = {"failed_launches": 0, "epoch": 0, "processes": 1, "members": 1}
+        assert job.run(weft.status) == [{"failure": None, "finished": False, "ranks": [], **alone}]
         job.run(ask_for_two)
         assert job.run(describe) == [("cpu", ["cpu"], True)]
         job.run(psum_of_ranks)

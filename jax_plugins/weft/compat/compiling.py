@@ -24,8 +24,8 @@ from jax_plugins.weft.compat import backends, donation, partitioner, patches
 
 Callback = Callable[..., Any]
 
-INSTALLED = re.compile(r"/(site-packages|dist-packages|jax_plugins/weft)/")
-_NOT_THE_USERS = ("<frozen", *(os.path.dirname(each.__file__ or "") + "/" for each in (jax, os)))
+INSTALLED = re.compile(r"/(site-packages|dist-packages|jax_plugins/weft)/|^<frozen ")
+_NOT_THE_USERS = tuple(os.path.dirname(each.__file__ or "") + "/" for each in (jax, os))
 _OPTION = "weft_host_callbacks"
 _keys = itertools.count()
 _waiting: dict[str, Sequence[Callback]] = {}

@@ -3,13 +3,20 @@
 import functools
 import json
 import os
+import threading
+import traceback
+from typing import Any
 
 from google.protobuf import json_format
 
 from jax_plugins.weft import _native
 from jax_plugins.weft.errors import log
+from jax_plugins.weft.job import lifecycle, stacks
 from jax_plugins.weft.job.discovery import JobInfo
 from jax_plugins.weft.launch.flight import FILE_NAME, VARIABLE
+
+_node: _native.Node | None = None
+_note: dict[str, Any] = {}
 
 
 @functools.cache
@@ -26,13 +33,23 @@ def start() -> bool:
     except (OSError, RuntimeError) as error:
         log.warning("cannot keep a flight record: %s", error)
         return False
+    lifecycle.on_exception.append(_keep_traceback)
     return True
 
 
 def follow(node: _native.Node, job: JobInfo) -> None:
     """Call it again when the job's members change. The job's keys are not recorded."""
+    global _node
     if start():
         topology = json_format.MessageToDict(job.topology, preserving_proto_field_name=True)
-        _native.record_flight(
-            node, json.dumps({"coordinator": job.coordinator, "topology": topology})
-        )
+        _node, _note["job"] = node, {"coordinator": job.coordinator, "topology": topology}
+        _native.record_flight(node, json.dumps(_note))
+
+
+def _keep_traceback(error: BaseException) -> None:
+    """It stands for the main thread's stack, which has unwound by the time that anyone asks."""
+    if _node is not None:
+        thread = threading.main_thread().ident or 0
+        text = stacks.describe(thread, reversed([*traceback.walk_tb(error.__traceback__)]))
+        _note["stacks"] = {"text": text, "main_thread": thread, "holds_gil": False, "age_us": 0}
+        _native.record_flight(_node, json.dumps(_note))

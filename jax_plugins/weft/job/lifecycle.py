@@ -39,6 +39,7 @@ _INTERRUPT = signal.SIGRTMAX - 3
 _INTERRUPT_WAIT = 1.0
 
 backends: list["Backend"] = []
+on_exception: list[Callable[[BaseException], object]] = []
 # For a recoverable job. These hear what ended the program, and are given JAX's shutdown to call.
 on_failure: list[Callable[[str], object]] = []
 around_shutdown: Callable[[Callable[[], None]], None] = operator.call
@@ -119,6 +120,8 @@ def _on_exception(show: Callable[..., object], *details: Any) -> None:
     """Tells the job at once, since threads and other exit handlers can hold up `_begin_exit`."""
     show(*details)
     if os.getpid() == _pid and (error := _uncaught()):
+        for hear in on_exception:
+            hear(error)
         _announce(error)
 
 

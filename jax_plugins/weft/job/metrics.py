@@ -139,7 +139,8 @@ def _complain(host: str, port: int, index: int, problem: Exception) -> None:
         advice = "It keeps trying. Each of a host's processes takes the next port."
         threading.Thread(target=_retry, args=(host, port), name="weft-metrics", daemon=True).start()
     where = HostPort(host, port)
-    log.warning("process %d cannot serve WEFT_METRICS at %s: %s. %s", index, where, problem, advice)
+    why = str(problem).rstrip(".")
+    log.warning("process %d cannot serve WEFT_METRICS at %s: %s. %s", index, where, why, advice)
 
 
 def _retry(host: str, port: int) -> None:

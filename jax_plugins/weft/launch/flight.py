@@ -3,12 +3,13 @@
 docs/monitoring.md describes the files. plugin/job/flight.h is the process's side.
 """
 
+import asyncio
 import importlib
 import json
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ FOLDER = "flight"
 FORMAT = 1
 # For a host that is lost, or a launcher that is killed.
 _SAVE_SECONDS = 5.0
+_LAST_SAVE_SECONDS = 3.0
 
 
 class FlightRecord:
@@ -27,7 +29,7 @@ class FlightRecord:
 
     def __init__(self, log_dir: Path, process: int, say: Callable[[str], None]) -> None:
         self.descriptor = memfd.create(FILE_NAME)
-        self.is_saved = False
+        self.is_saved = self._has_warned = False
         self._folder, self._process, self._say = log_dir / FOLDER, process, say
         self._pid, self._outcome = 0, ""
         self._last: dict[str, Any] | None = None
@@ -50,6 +52,13 @@ class FlightRecord:
         if not self._pid:
             os.close(self.descriptor)
 
+    def amend(self, outcome: str) -> None:
+        """Adds the outcome to one that was closed while the job went on."""
+        if (last := self._last) and not self.is_writing:
+            record = last | {"outcome": outcome}
+            self._thread = threading.Thread(target=self._try_to_save, args=(record,), daemon=True)
+            self._thread.start()
+
     @property
     def is_writing(self) -> bool:
         return self._thread.is_alive()
@@ -57,17 +66,20 @@ class FlightRecord:
     def _keep_saving(self) -> None:
         # Now, and not when a failure has to be reported.
         importlib.import_module("jax_plugins.weft._native")
-        has_warned = is_last = False
+        is_last = False
         while not is_last:
             is_last = self._closing.wait(_SAVE_SECONDS)
-            try:
-                if record := self._last or self._read(has_ended=False):
-                    self._save(record | {"outcome": self._outcome if is_last else ""})
-            except OSError as error:
-                if not has_warned:
-                    self._say(f"cannot write the flight record of process {self._process}: {error}")
-                has_warned = True
+            if record := self._last or self._read(has_ended=False):
+                self._try_to_save(record | {"outcome": self._outcome})
         os.close(self.descriptor)
+
+    def _try_to_save(self, record: dict[str, Any]) -> None:
+        try:
+            self._save(record)
+        except OSError as error:
+            if not self._has_warned:
+                self._say(f"cannot write the flight record of process {self._process}: {error}")
+            self._has_warned = True
 
     def _read(self, has_ended: bool) -> dict[str, Any] | None:
         if not os.fstat(self.descriptor).st_size:
@@ -76,6 +88,8 @@ class FlightRecord:
 
         if not (kept := _native.read_flight_record(self.descriptor, has_ended)):
             return None
+        note = json.loads(kept["note"])
+        kept["status"]["stacks"] = note.get("stacks", kept["status"]["stacks"])
         return {
             "format": FORMAT,
             "process": self._process,
@@ -84,7 +98,7 @@ class FlightRecord:
             "silent_seconds": max(time.monotonic() - kept["written_us"] / 1e6, 0),
             "exit": None,
             "status": kept["status"],
-            "job": json.loads(kept["note"]),
+            "job": note["job"],
         }
 
     def _save(self, record: dict[str, Any]) -> None:
@@ -104,3 +118,10 @@ class FlightRecord:
         draft = path.with_name(f".{self._process}.{self._pid}.draft")
         draft.write_text(json.dumps(content))
         draft.replace(path)
+
+
+async def written(records: Collection[FlightRecord]) -> None:
+    """Waits for closed ones, but not for long if the disk is slow."""
+    deadline = time.monotonic() + _LAST_SAVE_SECONDS
+    while any(each.is_writing for each in records) and time.monotonic() < deadline:
+        await asyncio.sleep(0.01)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 
 from jax_plugins.weft import memfd, settings
-from jax_plugins.weft.launch import placement
+from jax_plugins.weft.launch import flight, placement
 from jax_plugins.weft.launch.attempt import Attempt
 from jax_plugins.weft.launch.console import Console
 from jax_plugins.weft.launch.job import JobSpec, LaunchError, Outcome, signal_name
@@ -22,8 +22,6 @@ from weft_coordinator.address import HostPort
 
 TERM_SECONDS = 2
 KILL_SECONDS = 10
-_RECORD_SECONDS = 3
-"""How long a slow disk gets to take the last flight records."""
 _STATUS_SECONDS = 1
 """How long a process that was put out of the job gets to show that it was exiting anyway."""
 _WAKE_SECONDS = 60
@@ -44,6 +42,8 @@ class Workers:
         self._ended: list[Worker] = []
         """Those of `_current` whose end has been reported, in that order."""
         self._dismissed: list[Worker] = []
+        self._records: dict[int, flight.FlightRecord] = {}
+        """Each process's latest, in this attempt."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._signalled: set[int] = set()
         self._sigterm_at = math.inf
@@ -133,9 +133,9 @@ class Workers:
         await self._close(self._all(), cause)
         for worker in [*self._dismissed, *self._culprits(cause)]:
             worker.reveal()
-        if cause and cause.code and any(w.record and w.record.is_saved for w in self._all()):
-            folder = shlex.quote(str(self._job.log_dir))
-            self._console.say(f"to see what each process was doing: pjrt_inspect cluster {folder}")
+        if cause and cause.code:
+            await self._point_to_records(cause)
+        self._records = {}
         self._current, self._ended, self._dismissed = {}, [], []
 
     async def _await_checkpoints(self) -> None:
@@ -148,6 +148,17 @@ class Workers:
                 " that time"
             )
             await self._until(lambda: not self._running(), seconds)
+
+    async def _point_to_records(self, cause: Outcome) -> None:
+        closed = [
+            record for process, record in self._records.items() if process not in self._current
+        ]
+        for record in closed:
+            record.amend(cause.reason)
+        await flight.written(closed)
+        if any(record.is_saved for record in self._records.values()):
+            folder = shlex.quote(str(self._job.log_dir))
+            self._console.say(f"to see what each process was doing: pjrt_inspect cluster {folder}")
 
     def _lingering(self) -> str:
         return ", ".join(worker.name for worker in self._running() if not worker.is_out)
@@ -171,6 +182,8 @@ class Workers:
         place = self._places[process]
         worker = Worker(self._job, process, place, replacement, self._console, self.poll)
         self._current[process] = worker
+        if worker.record:
+            self._records[process] = worker.record
         return worker
 
     def _report_end(self, worker: Worker, outcome: Outcome) -> None:
@@ -233,9 +246,7 @@ class Workers:
                 await asyncio.sleep(0.01)
         for worker in workers:
             worker.close(cause)
-        for _ in range(_RECORD_SECONDS * 100):
-            if any(worker.record and worker.record.is_writing for worker in workers):
-                await asyncio.sleep(0.01)
+        await flight.written([worker.record for worker in workers if worker.record])
 
     def _all(self) -> list[Worker]:
         return [*self._current.values(), *self._dismissed]

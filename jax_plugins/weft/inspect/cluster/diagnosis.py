@@ -26,6 +26,7 @@ _MEANINGS = {
     "running": _SLOW,
     "waiting": _SLOW,  # On another of its devices.
 }
+_IN_A_RECORD = {"silent": "was frozen", "lost": "was put out of the job"}
 _BLAMED_AS = {
     **_native.ProcessState.__members__,
     "lost": _native.ProcessState.gone,
@@ -49,13 +50,12 @@ def diagnose(report: dict[str, Any], ranks: Iterable[Mapping[str, Any]]) -> None
     for wait in report["waits"]:
         wait["cause"] = cause_of.get(wait["device"])
     report["causes"] = list(dict.fromkeys(owner[end] for end in chains.ends))
-    report["findings"] = _findings(report, chains.under_way)
+    found = _findings(report, chains.under_way)
     if record := report["record"]:
-        failed = [finding("error", f"The job failed: {record['failure']}")] * bool(
-            record["failure"]
-        )
-        found = [each for each in report["findings"] if each["message"] not in (_WELL, _ENDED)]
-        report["findings"] = failed + found or [finding("note", "The record shows no failure.")]
+        found = [each for each in found if each["message"] not in (_WELL, _ENDED)]
+        if record["failure"]:
+            found.insert(0, finding("error", f"The job failed: {record['failure']}"))
+    report["findings"] = found or [finding("note", "The record shows no failure.")]
 
 
 def _findings(report: Mapping[str, Any], under_way: set[int]) -> list[dict[str, str]]:
@@ -66,7 +66,9 @@ def _findings(report: Mapping[str, Any], under_way: set[int]) -> list[dict[str, 
     what = (
         "Its launches fail until its next block" if report["recoverable"] else "The job has failed"
     )
-    found = [finding("error", f"{what}: {text}") for text in list(failures)[:1]]
+    found = [
+        finding("error", f"{what}: {text}") for text in list(failures)[:1] if not report["record"]
+    ]
     found += [*_about_stragglers(report), *_about_slow_links(report)]
     if names := name_processes((each["index"] for each in report["joining"]), _MOST_NAMED):
         found.append(finding("note", f"A replacement is starting for {names}."))
@@ -151,8 +153,8 @@ def _about(
     """A finding on processes that are in the same state."""
     first, *others = processes
     meaning, advice = _MEANINGS[first["state"]]
-    if report["record"] and first["state"] == "silent":
-        meaning, advice = "was frozen", "See its log, and its host's."
+    if report["record"] and first["state"] in _IN_A_RECORD:
+        meaning, advice = _IN_A_RECORD[first["state"]], "See its log, and its host's."
     message = f"{opening}process {first['index']} ({first['host']}) {meaning}.{_likewise(others)}"
     return finding(level, message, advice.format(**first))
 

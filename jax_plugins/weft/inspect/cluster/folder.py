@@ -22,6 +22,7 @@ from weft_coordinator.job import name_processes
 
 # A process records four times a second.
 _FROZEN_SECONDS = 1.5
+_DIED = _native.LinkErrorKind.CLOSED
 _JOB_FILES = "job.*.json"
 # What reading a file can raise, if it is not what weft wrote.
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, json_format.ParseError)
@@ -100,12 +101,18 @@ def _job(folder: Path) -> JobInfo:
 def _report(job: JobInfo, records: list[dict[str, Any]], with_stacks: bool) -> Report:
     kept = [each for each in records if each]
     end = max((each["time"] for each in kept), default=time.time())
-    failures = [each["status"]["failure"] for each in kept] + [each["outcome"] for each in kept]
-    failure = next(filter(None, failures), None)
+    failures = [each["status"]["failure"] for each in kept]
+    outcomes = [each["outcome"] for each in kept]
+    awaited = {
+        peer for each in kept for rank in each["status"]["ranks"] for peer in rank["waiting_for"]
+    }
     statuses = [
-        _status(record, end, with_stacks) | ({"lost": True} if index in job.topology.absent else {})
+        _status(record, end, awaited, index in job.topology.absent, with_stacks)
         for index, record in enumerate(records)
     ]
+    # The launcher knows how a process died, where its peers saw only that it had gone.
+    has_died = any("lost" in each or each.get("kind") == _DIED for each in statuses)
+    failure = next(filter(None, outcomes + failures if has_died else failures + outcomes), None)
     report = merge(job, statuses, {"time": end, "failure": failure})
     for process, record in zip(report["processes"], records, strict=True):
         process["exit"] = _exit(record)
@@ -117,25 +124,30 @@ def _report(job: JobInfo, records: list[dict[str, Any]], with_stacks: bool) -> R
     return report
 
 
-def _status(record: dict[str, Any], end: float, with_stacks: bool) -> dict[str, Any]:
-    """As the process would have answered just before the job failed."""
+def _status(
+    record: dict[str, Any], end: float, awaited: set[int], is_out: bool, with_stacks: bool
+) -> dict[str, Any]:
+    """As the process would have answered as the job failed. `awaited` are devices."""
     if not record:
-        return {"unrecorded": True, "failure": None}
+        return {"lost" if is_out else "unrecorded": True, "failure": None}
     status, ending = record["status"], record["exit"]
-    knew = status["failure"] is not None
-    status |= {"failure": None, "finished": status["finished"] and not knew}
+    knew = status["failure"] is not None and not status["finished"]
+    if not knew or any(r["waiting_for"] or r["device"] in awaited for r in status["ranks"]):
+        status["failure"] = None
     if not with_stacks:
         status["stacks"] = None
-    if knew:
+    if ending and not ending["status"] and (is_out or not knew):
+        status |= {"finished": True, "failure": None}
+    elif is_out:
+        status["lost"] = True
+    elif knew:
         pass  # However it ended, that came afterwards.
-    elif ending and not ending["status"]:
-        status["finished"] = True
     elif ending and not ending["was_signalled"]:
-        status |= {"unanswered": _exit(record), "kind": _native.LinkErrorKind.CLOSED}
+        status |= {"unanswered": _exit(record), "kind": _DIED}
     elif record["silent_seconds"] > _FROZEN_SECONDS:
         status |= {"unanswered": "was frozen", "kind": _native.LinkErrorKind.SILENT}
     for rank in status["ranks"]:
-        if "unanswered" in status:
+        if "unanswered" in status or "lost" in status:
             rank |= {"current": None, "waiting_for": []}
         rank["current"] = rank["current"] and tuple(rank["current"])
         for each in rank["collectives"]:

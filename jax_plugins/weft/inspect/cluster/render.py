@@ -1,6 +1,7 @@
 """Prints a job's report. A long table keeps the rows that matter most."""
 
 import collections
+import itertools
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from weft_coordinator.job import name_processes
 
 _MOST_ROWS = 12
 _COLLECTIVES_EACH = 3
+_TOO_MANY_THREADS = "left out: without the GIL, only the newest 100 threads can be read"
 _STYLES = {"running": "green", "finished": "green", "waiting": "yellow"}
 
 
@@ -209,11 +211,14 @@ def _print_stacks(report: Report, console: Console, most: int | None) -> None:
         names = name_processes(each["processes"], most or len(each["processes"]))
         thread = "Main thread" if each["main_thread"] else "A thread"
         held = ", where the GIL is held" if each["gil_held"] else ""
-        console.print(Text(f"{thread} of {names}{held}", "bold"), soft_wrap=True)
-        for frame in each["frames"]:
-            console.print(
-                '  File "{file}", line {line}, in {function}'.format(**frame), soft_wrap=True
-            )
+        age = f", {duration(each['age_seconds'])} before its end" if each["age_seconds"] else ""
+        console.print(Text(f"{thread} of {names}{held}{age}", "bold"), soft_wrap=True)
+        if each["truncated"]:
+            console.print(f"  ({'outer frames left out' if each['frames'] else _TOO_MANY_THREADS})")
+        for frame, run in itertools.groupby(each["frames"]):
+            text = '  File "{file}", line {line}, in {function}'.format(**frame)
+            count = len(list(run))
+            console.print(text + f" ({count} times)" * (count > 1), soft_wrap=True)
         console.print()
     if hidden := len(ranked) - len(shown):
         console.print(f" and {hidden} more stacks (--all shows them)\n")

@@ -14,7 +14,7 @@ _PLUMBING = re.compile(
     r"|/(threading|selectors|socketserver|queue)\.py$"
 )
 # How `weft-run` starts a program.
-_LAUNCHER = re.compile(r"/jax_plugins/weft/launch/|^<frozen runpy>$|^<string>$")
+_LAUNCHER = re.compile(r"/jax_plugins/weft/launch/|^<frozen runpy>$")
 
 _Frame = tuple[str, int, str]
 
@@ -24,34 +24,39 @@ def _unescaped(text: str) -> str:
     return plain.encode(errors="replace").decode()
 
 
-def _threads(stacks: Mapping[str, Any]) -> Iterator[tuple[bool, tuple[_Frame, ...]]]:
-    """Whether each is the main one, and its frames from the outermost."""
+def _threads(stacks: Mapping[str, Any]) -> Iterator[tuple[bool, bool, tuple[_Frame, ...]]]:
+    """Whether each is the main one, whether it is cut short, and its frames from the outermost."""
+    if stacks["text"].endswith("\n...\n"):  # Too many threads, and the main one was to be last.
+        yield True, True, ()
     for identity, lines in _THREAD.findall(stacks["text"]):
         found = reversed(_FRAME.findall(lines))
         frames = [(_unescaped(file), int(line), _unescaped(name)) for file, line, name in found]
         is_main = int(identity, 16) == stacks["main_thread"]
-        while is_main and len(frames) > 1 and _LAUNCHER.search(frames[0][0]):
+        while is_main and frames and _LAUNCHER.search(frames[0][0]):
             del frames[0]
         if frames and (is_main or not all(_PLUMBING.search(file) for file, _, _ in frames)):
-            yield is_main, tuple(frames)
+            yield is_main, lines.endswith("  ...\n"), tuple(frames)
 
 
 def group(by_process: Iterable[tuple[int, Mapping[str, Any]]]) -> list[dict[str, Any]]:
     """Main threads come first, and the commonest stacks before the rest."""
-    groups = collections.defaultdict(list)
+    groups, ages = collections.defaultdict(list), {}
     for process, stacks in by_process:
-        for is_main, frames in dict.fromkeys(_threads(stacks)):
-            groups[is_main, frames, stacks["holds_gil"]].append(process)
+        ages[process] = stacks["age_us"] / 1e6
+        for thread in dict.fromkeys(_threads(stacks)):
+            groups[*thread, stacks["holds_gil"]].append(process)
     return [
         {
             "processes": processes,
             "main_thread": is_main,
             "gil_held": gil_held,
+            "truncated": truncated,
+            "age_seconds": max(map(ages.__getitem__, processes)),
             "frames": [
                 dict(zip(("file", "line", "function"), each, strict=True)) for each in frames
             ],
         }
-        for (is_main, frames, gil_held), processes in sorted(
+        for (is_main, truncated, frames, gil_held), processes in sorted(
             groups.items(), key=lambda item: (not item[0][0], -len(item[1]), item[1])
         )
     ]
