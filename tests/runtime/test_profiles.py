@@ -55,10 +55,6 @@ def of(label, processes=(0, 1), host=HOST):
     return {f"process{each}_{host}": f"{label} {each}" for each in processes}
 
 
-def forget_earlier_runs():
-    profile_runs._LATE_SECONDS = 0
-
-
 @pytest.mark.on("2+2-shm", slow=["1+1-shm-toy", "2+2-shm-named"])
 def test_each_trace_is_one_run_with_a_host_for_each_process(job, tmp_path):
     def program():
@@ -75,6 +71,53 @@ def test_each_trace_is_one_run_with_a_host_for_each_process(job, tmp_path):
 
     job.run(program)
     assert runs(tmp_path) == [of("a"), of("b"), of("c")]
+
+
+@pair
+@pytest.mark.parametrize("lone", ["loader", "train"])
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_lone_trace_leaves_later_steps_paired(job, tmp_path, lone, overlaps):
+    def start(folder, label):
+        jax.profiler.start_trace(tmp_path / folder, profiler_options=quiet())
+        work(label)
+
+    def on(rank, function, *args):
+        job.start(function, *args, ranks=[rank])
+        assert job.outcomes([rank]) == [None]
+
+    def stop():
+        jax.profiler.stop_trace()
+
+    job.run(psum_of_ranks)
+    if overlaps:
+        on(1, start, "train", "a")
+    on(0, trace, tmp_path / lone, "alone")
+    for label, first_to_stop in zip("abc", [1, 0, 1], strict=True):
+        on(0, start, "train", label)
+        if label != "a" or not overlaps:
+            on(1, start, "train", label)
+        job.run(psum_of_ranks)
+        on(first_to_stop, stop)
+        on(1 - first_to_stop, stop)
+    expected = {"train": [of("a"), of("b"), of("c")]}
+    expected[lone] = [of("alone", [0]), *expected.get(lone, [])]
+    assert {each.name: runs(each) for each in tmp_path.iterdir()} == expected
+
+
+@pair
+def test_a_trace_that_overlaps_none_joins_the_latest_run_of_its_folder(job, tmp_path):
+    def in_turn(*traces):
+        profile_runs._LATE_SECONDS, usual = 600, profile_runs._LATE_SECONDS
+        for folder, label in traces:
+            trace(tmp_path / folder, label)
+        profile_runs._LATE_SECONDS = usual
+
+    job.start(in_turn, ("x", "alone"), ("x", "a"), ("y", "b"), ranks=[0])
+    assert job.outcomes([0]) == [None]
+    job.start(in_turn, ("x", "a"), ("y", "b"), ranks=[1])
+    assert job.outcomes([1]) == [None]
+    assert runs(tmp_path / "x") == [of("alone", [0]), of("a")]
+    assert runs(tmp_path / "y") == [of("b")]
 
 
 @pair
@@ -135,7 +178,6 @@ def test_containers_with_one_hostname_and_a_process_that_traces_alone(tmp_path):
 
     with netns.network(2, hostnames=["box"] * 2) as net, Job(hosts=net.hosts, forked=True) as job:
         job.run(psum_of_ranks)
-        job.run(forget_earlier_runs)
         job.start(beside_a_taken_port, ranks=[1])
         assert job.outcomes([1]) == [None]
         assert "process1_perfetto_trace.json.gz at ui.perfetto.dev" in job.stderr(1)

@@ -37,10 +37,10 @@ def _scratch(parent: Path) -> Iterator[Path]:
 class _Saver:
     """Saves one trace of this process's."""
 
-    def __init__(self, run: str) -> None:
+    def __init__(self, trace: profile_runs.Trace) -> None:
         state = distributed.global_state
         digits = len(str(state.num_processes - 1))
-        self._run, self._process = run, f"process{state.process_id:0{digits}}"
+        self._trace, self._process = trace, f"process{state.process_id:0{digits}}"
 
     def save(self, export: Callable[[str], None], log_dir: str, session_id: str) -> None:
         if "://" in log_dir:  # Only jaxlib can reach it, so nothing there can be renamed.
@@ -48,8 +48,8 @@ class _Saver:
             return
         root = Path(log_dir).absolute()
         with _scratch(root) as scratch:
+            run = root / _RUNS / (session_id or self._trace.join_run(root))
             export(str(scratch))
-            run = root / _RUNS / (session_id or self._run)
             run.mkdir(parents=True, exist_ok=True)
             files = [each for each in scratch.rglob("*") if each.is_file()]
             _saved[:] = [each.replace(run / f"{self._process}_{each.name}") for each in files]
@@ -58,22 +58,26 @@ class _Saver:
 class _Session:
     def __init__(self, make: Callable[..., Any], options: Any, savers: dict[int, _Saver]) -> None:
         self._session_id, self._savers = options.session_id, savers
-        self._run = profile_runs.join()
-        self._saver = _Saver(self._run.name)
+        self._trace = profile_runs.Trace()
+        self._saver = _Saver(self._trace)
         self._real = make(options)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
 
+    def stop(self) -> Any:
+        self._trace.stop()
+        return self._real.stop()
+
     def stop_and_export(self, log_dir: str) -> None:
+        self._trace.stop()
         self._saver.save(self._real.stop_and_export, log_dir, self._session_id)
-        profile_runs.leave(self._run)
 
     def stop_and_get_profile_data(self) -> Any:
         """Newer JAX saves that in a second step, which the program may put off."""
+        self._trace.stop()
         data = self._real.stop_and_get_profile_data()
         self._savers[id(data)] = self._saver
-        profile_runs.leave(self._run)
         return data
 
 
