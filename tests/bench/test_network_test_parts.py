@@ -18,10 +18,23 @@ from jax_plugins.weft.bench import cases, cli, matrix, sizes, slow_links, starti
         ("64K,1MiB, 1 mb,", [64 << 10, 1 << 20, 1 << 20]),
         (" 8B 1.5 k 2 GB ", [8, 1536, 2 << 30]),
         ("100 bytes;.5Mi", [100, 1 << 19]),
+        ("8,64,1024, 128B,256", [8, 64, 1024, 128, 256]),
     ],
 )
 def test_sizes_as_people_type_them(text, expected):
     assert sizes.parse_list(text) == expected
+
+
+def test_a_size_can_be_typed_as_it_is_printed():
+    chosen = [8, 128, 1000, 102_384, 1_234_568, 1000 << 10, 1500 << 20, 4 << 30]
+    for separator in ",", " ", ", ":
+        assert sizes.parse_list(separator.join(map(sizes.show, chosen))) == chosen
+
+
+@pytest.mark.parametrize("text", ["102,384 B", "102 384", "1M,102,384B", "8,102,384", "4,096K"])
+def test_what_may_be_a_thousands_separator_is_refused(text):
+    with pytest.raises(ValueError, match=r"one number or several. Write \d+ for one, or \d+B,"):
+        sizes.parse_list(text)
 
 
 def test_a_range_has_both_ends_and_no_size_comes_twice():
@@ -36,6 +49,8 @@ def test_a_range_has_both_ends_and_no_size_comes_twice():
         ("-s -8", "'-8' is not a size"),
         ("-s 8,,16", "'' is not a size"),
         ("-s 1,5M", "'1' is too small"),
+        ("-s 102.384", "'102.384' is not a size"),
+        ("-e 102,384", "'102,384' is not a size"),
         ("-e 1Mbit", "'1Mbit' is not a size"),
         ("-e 1T", "'1T' is too large. Give a size from 4 B"),
         ("-b 1M -e 1K", "--min-size is 1 MiB, which is above --max-size, 1 KiB"),
