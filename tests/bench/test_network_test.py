@@ -2,14 +2,16 @@
 
 import json
 import re
+import signal
 import statistics
+import subprocess
 import sys
 
 import netns
 import psutil
 import pytest
-from commands import run
-from jobs import Processes, free_port
+from commands import command, run
+from jobs import Processes, clean_environment, free_port
 from launchers import eventually, gone, open_mpi
 from plugins import driver_environment, toy_environment
 
@@ -168,9 +170,51 @@ def test_a_lost_process_leaves_the_results_so_far():
         job.processes[1].kill()
         assert job.wait(ranks=[0]) == [1]
         report = json.loads(job.stdout(0))
+        assert job.stderr(0).count("process 1") == 1
     assert column(report, "bytes") == [8] and not report["ok"]
     [message] = messages(report, "error")
     assert "cut short" in message and "process 1" in message
+
+
+def test_ctrl_c_leaves_the_results_so_far(tmp_path):
+    output = tmp_path / "report.json"
+    arguments = "-c", "psum", "-s", "8,16M", "--rounds", 1, "--iterations", 30000, "-o", output
+    with subprocess.Popen(
+        command("weft-run", "-n", 2, "-m", MODULE, *arguments),
+        env=clean_environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as launcher:
+        assert any("[2/2]" in line for line in launcher.stderr)
+        launcher.send_signal(signal.SIGINT)
+        table, complaints = launcher.communicate(timeout=120)
+    assert launcher.returncode == 128 + signal.SIGINT
+    assert re.search("8 B .* ok", table) and "cut short" in table
+    assert not re.search("Aborted|Traceback|exited with status", complaints), complaints
+    assert column(json.loads(output.read_text()), "bytes") == [8]
+
+
+def test_ctrl_c_leaves_the_links_so_far():
+    prelude = """import itertools, signal
+from jax_plugins.weft.bench import matrix
+calls, original = itertools.count(), matrix._measure
+def measure(*arguments):
+    if next(calls) == 1 and os.environ["WEFT_TEST_RANK"] == "0":
+        signal.raise_signal(signal.SIGINT)
+    return original(*arguments)
+matrix._measure = measure
+"""
+    arguments = f"--matrix-size 4K {QUICK} -o report.json"
+    with netns.network(2) as net, start(arguments, prelude=prelude, hosts=net.hosts) as job:
+        assert job.wait() == [-signal.SIGINT, 1]
+        report = json.loads((job.folder / "report.json").read_text())
+        assert "GB/s from host to host" in job.stdout(0)
+        assert "was interrupted" in job.stderr(1)
+    assert [(each["from"], each["to"]) for each in report["matrix"]["links"]] == [(0, 1)]
+    assert [each["message"] for each in report["findings"]] == [
+        "The test was cut short. It was interrupted."
+    ]
 
 
 def test_a_collective_that_one_process_cannot_compile_is_left_out():
@@ -202,6 +246,7 @@ def test_under_mpirun():
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert report["processes"] == 2 and column(report, "correct") == [True]
+    assert [each["address"] for each in report["hosts"]] == ["10.77.0.1"]  # The namespace's.
 
 
 def test_with_no_launcher_it_has_the_local_devices():

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from click.testing import CliRunner
+from commands import run
 from jobs import clean_environment
 
 from jax_plugins.weft.bench import cases, cli, matrix, sizes, slow_links, starting
@@ -75,6 +76,11 @@ def test_help_does_not_import_jax():
     done = subprocess.run(command, env=clean_environment(), capture_output=True, text=True)
     assert done.returncode == 0 and "--matrix" in done.stdout
     assert "click" in done.stderr and "jaxlib" not in done.stderr
+
+
+def test_under_a_launcher_only_process_0_prints_the_help():
+    done = run("weft-run", "-n", 2, "-m", "jax_plugins.weft.bench", "--help")
+    assert done.returncode == 0 and "[0] Usage:" in done.stdout and "[1]" not in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,3 @@
-from jax_plugins.weft.bench.cli import main
+from jax_plugins.weft.bench.cli import start
 
-main(prog_name="python -m jax_plugins.weft.bench")
+start()

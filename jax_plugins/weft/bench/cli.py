@@ -1,5 +1,7 @@
 """The command line. It imports JAX late, so that --help and refusals are quick."""
 
+import contextlib
+import io
 import re
 import sys
 from collections.abc import Callable
@@ -8,7 +10,7 @@ from typing import Any
 
 import click
 
-from jax_plugins.weft.bench import cases, sizes
+from jax_plugins.weft.bench import cases, sizes, starting
 from jax_plugins.weft.bench.options import Effort, Options
 from jax_plugins.weft.errors import WeftError
 from jax_plugins.weft.settings import MAX_TIMEOUT
@@ -187,8 +189,6 @@ def main(
     Sizes and bandwidths are defined as in nccl-tests. The exit status is 1 if a result is wrong
     or weft fails.
     """
-    from jax_plugins.weft.bench import starting
-
     matrix = matrix or matrix_size is not None
     sweeps = not matrix or any([collectives, min_size, max_size, factor, listed, gloo])
     options = Options(
@@ -214,3 +214,27 @@ def main(
     except RuntimeError as error:
         raise click.ClickException(str(error)) from None
     sys.exit(status)
+
+
+def start() -> None:
+    """Unlike click, this leaves Ctrl-C uncaught. weft then tells the job that the process was
+    interrupted, and Python dies of SIGINT."""
+    show = sys.excepthook
+
+    def show_unless_interrupted(kind: type[BaseException], *details: Any) -> None:
+        if not issubclass(kind, KeyboardInterrupt):
+            show(kind, *details)
+
+    sys.excepthook = show_unless_interrupted
+    try:
+        # Only the help is affected. Every process prints a usage error, since the first to exit
+        # may end the job, and may be alone in having one.
+        with contextlib.redirect_stdout(sys.stdout if starting.is_first() else io.StringIO()):
+            context = main.make_context("python -m jax_plugins.weft.bench", sys.argv[1:])
+        with context:
+            main.invoke(context)
+    except click.exceptions.Exit as done:
+        sys.exit(done.exit_code)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)

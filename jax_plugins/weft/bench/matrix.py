@@ -1,7 +1,7 @@
 """Measures each pair of hosts, in each direction, between their first devices."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -49,46 +49,67 @@ def _measure(
     return {(each["from"], each["to"]): each for each in everyone.share(own) if each}
 
 
-def run(
-    report: dict[str, Any], peers: Peers, places: list[Host], size: int, effort: Effort
+def _speeds(links: dict[Pair, Link]) -> dict[Pair, float]:
+    return {pair: link["bandwidth"] for pair, link in links.items()}
+
+
+def _measure_each(
+    links: dict[Pair, Link], measure: Callable[[list[Pair]], dict[Pair, Link]], count: int
 ) -> None:
-    case = cases.nearest(cases.ONE_WAY, 2, size)
-    measure = functools.partial(_measure, peers, places, case, effort)
-    links: dict[Pair, Link] = {}
-
-    def speeds() -> dict[Pair, float]:
-        return {pair: link["bandwidth"] for pair, link in links.items()}
-
-    schedule = list(turns(len(places)))
+    schedule = list(turns(count))
     with progress.steps(len(schedule)) as begin:
         for pairs in schedule:
             shown = ", ".join(f"{sender} to {receiver}" for sender, receiver in pairs[:4])
             begin(f"host {shown}{', ...' * (len(pairs) > 4)}")
             links |= measure(pairs)
 
-    # Pairs that ran together may have shared a switch's uplink, or met some passing load.
-    usual = slow_links.usual(speeds())
-    suspects = slow_links.find(speeds(), usual)[: _RETRIED_PER_HOST * len(places)]
+
+def _measure_again(
+    links: dict[Pair, Link],
+    measure: Callable[[list[Pair]], dict[Pair, Link]],
+    count: int,
+    usual: float,
+) -> None:
+    """Pairs that ran together may have shared a switch's uplink, or met some passing load."""
+    suspects = slow_links.find(_speeds(links), usual)[: _RETRIED_PER_HOST * count]
     with progress.steps(len(suspects)) as begin:
         for pair in suspects:
             begin(f"host {pair[0]} to {pair[1]} again, alone")
             for _ in range(_RETRIES):
-                if links[pair]["correct"] and pair in slow_links.find(speeds(), usual):
+                if links[pair]["correct"] and pair in slow_links.find(_speeds(links), usual):
                     again = measure([pair])[pair]
                     if again["bandwidth"] > links[pair]["bandwidth"] or not again["correct"]:
                         links[pair] = again
 
-    slow = set(slow_links.find(speeds(), usual))
+
+def _record(
+    report: dict[str, Any], links: dict[Pair, Link], places: list[Host], size: int, usual: float
+) -> None:
+    slow = set(slow_links.find(_speeds(links), usual))
     for (sender, receiver), link in links.items():
         link["slow"] = (sender, receiver) in slow
         for fault in link.pop("faults")[:1]:
             message = f"What {places[sender]} sent to {places[receiver]} is wrong: {fault}"
             report["findings"].append(finding("error", message))
-    slow_hosts, findings = slow_links.explain(speeds(), usual, [str(each) for each in places])
+    ordered = [links[pair] for pair in sorted(links)]
+    report["matrix"] = {"bytes": size, "usual": usual, "links": ordered, "slow_hosts": []}
+
+
+def run(
+    report: dict[str, Any], peers: Peers, places: list[Host], size: int, effort: Effort
+) -> None:
+    """If it is cut short, the report has the links so far, and no verdict on them."""
+    case = cases.nearest(cases.ONE_WAY, 2, size)
+    measure = functools.partial(_measure, peers, places, case, effort)
+    links: dict[Pair, Link] = {}
+    usual = 0.0
+    try:
+        _measure_each(links, measure, len(places))
+        usual = slow_links.usual(_speeds(links))
+        _measure_again(links, measure, len(places), usual)
+    finally:
+        if links:
+            _record(report, links, places, case.size, usual or slow_links.usual(_speeds(links)))
+    slow_hosts, findings = slow_links.explain(_speeds(links), usual, [str(each) for each in places])
+    report["matrix"]["slow_hosts"] = slow_hosts
     report["findings"] += findings
-    report["matrix"] = {
-        "bytes": case.size,
-        "usual": usual,
-        "links": [links[pair] for pair in sorted(links)],
-        "slow_hosts": slow_hosts,
-    }

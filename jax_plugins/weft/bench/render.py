@@ -101,7 +101,7 @@ def _print_matrix(console: Console, matrix: dict[str, Any], hosts: list[dict[str
             host["name"],
             host["address"],
             *(cell(index, each) for each in everyone),
-            ", ".join(sorted({links[index, to]["transport"] for to in everyone if to != index})),
+            ", ".join(sorted({links[pair]["transport"] for pair in links if pair[0] == index})),
         ]
         for index, host in enumerate(hosts)
     ]

@@ -55,15 +55,17 @@ def _deliver(report: dict[str, Any], options: Options) -> None:
     if jax.process_index() != 0:
         return
     text = json.dumps(report, indent=2)
-    if options.as_json:
-        click.echo(text)
-    else:
-        render.render(report)
+    # The file comes first, since Ctrl-C may have ended whatever reads the output too.
     try:
         if options.output:
             options.output.write_text(text + "\n")
     except OSError as error:
         raise click.ClickException(f"cannot write {options.output}: {error.strerror}") from None
+    finally:
+        if options.as_json:
+            click.echo(text)
+        else:
+            render.render(report)
 
 
 def run(options: Options) -> int:
@@ -80,9 +82,12 @@ def run(options: Options) -> int:
         report = _empty_report(places)
         try:
             _measure(report, peers, places, options)
-        except RuntimeError as error:
-            report["findings"].append(finding("error", f"The test was cut short. {error}"))
+        except (RuntimeError, KeyboardInterrupt) as error:
+            cause = "It was interrupted." if isinstance(error, KeyboardInterrupt) else error
+            report["findings"].append(finding("error", f"The test was cut short. {cause}"))
             _deliver(report, options)
+            if isinstance(error, RuntimeError) and weft.status()["failure"]:
+                return 1  # weft has logged why.
             raise
         _deliver(report, options)
         status = 0 if report["ok"] else 1

@@ -47,6 +47,12 @@ def _mpi_place() -> list[int]:
     return []
 
 
+def is_first() -> bool:
+    """False if a launcher says that this is not process 0."""
+    names = "WEFT_RUN_PROCESS_ID", *(each[1] for each in _MPI_PLACES), "SLURM_PROCID"
+    return next(filter(None, map(os.environ.get, names)), "0") == "0"
+
+
 def find_job(coordinator: str | None, count: int | None, index: int | None) -> dict[str, Any]:
     """The arguments for jax.distributed.initialize, or none for a process that is alone."""
 
