@@ -45,17 +45,21 @@ def test_the_example(slurm, tmp_path):
         assert f"starts on {NODES[process // 4]}" in log and line.format(process) in log
 
 
-def test_scancel_leaves_time_for_a_checkpoint(slurm, tmp_path):
+def test_scancel_signals_once_and_leaves_time_for_a_checkpoint(slurm, tmp_path):
     # Longer than a failure's grace and the 2 s after it.
     Bench(tmp_path).write("""
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        wanted = signal.SIGUSR1, signal.SIGTERM
+        signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
         open(f"ready{me}", "w")
-        signal.sigwait([signal.SIGTERM])
-        time.sleep(8)
-        print("saved")
+        assert signal.sigwait(wanted) == signal.SIGUSR1
+        open(f"warned{me}", "w")
+        assert signal.sigwait(wanted) == signal.SIGTERM
+        print(signal.sigtimedwait(wanted, 8) or "saved")
     """)
     job = submit(slurm, tmp_path, "job.py")
     assert eventually(lambda: len(list(tmp_path.glob("ready*"))) == 8)
+    slurm.run("scancel", "--signal=USR1", job)
+    assert eventually(lambda: len(list(tmp_path.glob("warned*"))) == 8)
     slurm.run("scancel", job)
     assert await_end(slurm, job) == "CANCELLED"
     logs = [path.read_text() for path in tmp_path.glob(f"logs/{job}/process-*.log")]

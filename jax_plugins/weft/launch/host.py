@@ -11,10 +11,8 @@ from jax_plugins.weft.launch.follower import Follower
 from jax_plugins.weft.launch.job import JobSpec, LaunchError, Outcome, signal_name
 from jax_plugins.weft.launch.leader import Leader
 from jax_plugins.weft.launch.link import Link
+from jax_plugins.weft.launch.relay import ENDING_SIGNALS, PASSING_SIGNALS
 from jax_plugins.weft.launch.rendezvous import Rendezvous
-
-_ENDING_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
-_PASSING_SIGNALS = signal.SIGUSR1, signal.SIGUSR2
 
 
 async def run(job: JobSpec, rendezvous: Rendezvous | None, console: Console) -> Outcome:
@@ -36,6 +34,7 @@ class _Host:
         self._cleanup = cleanup
         self._follower = Follower(job, rendezvous, console)
         self._workers = self._follower.workers
+        cleanup.callback(self._workers.relay.close)
         self._leading: asyncio.Task[None] | None = None
         self._interrupted: asyncio.Future[Outcome] = asyncio.Future()
         self._impatient: asyncio.Future[None] = asyncio.Future()
@@ -95,12 +94,12 @@ class _Host:
 
     def _handle_signals(self) -> None:
         loop = asyncio.get_running_loop()
-        for number in _ENDING_SIGNALS:
+        for number in ENDING_SIGNALS:
             # `nohup` ignores SIGHUP, and the processes inherit that.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 loop.add_signal_handler(number, self._interrupt, number)
-        for number in _PASSING_SIGNALS:
-            loop.add_signal_handler(number, self._workers.send_signal, number)
+        for number in PASSING_SIGNALS:
+            loop.add_signal_handler(number, self._workers.pass_on, number)
         loop.add_signal_handler(signal.SIGTSTP, self._suspend)
 
     def _interrupt(self, number: int) -> None:

@@ -125,9 +125,13 @@ class Kubernetes:
             return name
 
 
+def in_slurm() -> bool:
+    return bool(_text("SLURM_JOB_ID"))
+
+
 def detect() -> Slurm | Kubernetes:
     """SLURM comes first, because its nodes may be pods."""
-    if _text("SLURM_JOB_ID"):
+    if in_slurm():
         return Slurm()
     if _text("JOB_COMPLETION_INDEX") or _text("KUBERNETES_SERVICE_HOST"):
         return Kubernetes()

@@ -86,6 +86,7 @@ class Worker:
                 os.close(fd)
         self.pid = self._process.pid
         asyncio.get_running_loop().add_reader(self._reports, on_report)
+        self.started_at = time.monotonic()
 
     @property
     def running(self) -> bool:

@@ -16,6 +16,7 @@ from jax_plugins.weft.launch.console import Console
 from jax_plugins.weft.launch.job import JobSpec, LaunchError, Outcome, signal_name
 from jax_plugins.weft.launch.link import Message
 from jax_plugins.weft.launch.network import describe
+from jax_plugins.weft.launch.relay import Relay
 from jax_plugins.weft.launch.worker import Worker
 from weft_coordinator.address import HostPort
 
@@ -46,6 +47,7 @@ class Workers:
         self._sigterm_at = math.inf
         """When a launcher's SIGTERM was passed on."""
         self._changed = asyncio.Event()
+        self.relay = Relay(job, self._changed.set)
         # Where one process tells the others how many chips the host has. See drivers/census.py.
         self._census = memfd.create("weft-census")
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self.poll)
@@ -54,6 +56,7 @@ class Workers:
         """Starts every process: as replacements, if this host comes `late` to the attempt."""
         job = self._job
         self._signalled = set()
+        self.relay.watch()
         os.ftruncate(self._census, 0)
         self._places = placement.places(job, attempt, coordinator, self._census)
         try:
@@ -105,12 +108,17 @@ class Workers:
         for worker in self._all():
             worker.send_signal(number)
 
+    def pass_on(self, number: int) -> None:
+        """For a signal that a launcher got, which the processes may have got as well."""
+        self._signalled.add(number)
+        self.relay.pass_on(number, self._all())
+
     def send_signal_once(self, number: int) -> None:
         """For a signal that can come twice: from a scheduler, and by way of another host."""
         if number == signal.SIGTERM:
             self._sigterm_at = min(self._sigterm_at, time.monotonic())
         if number not in self._signalled:
-            self.send_signal(number)
+            self.pass_on(number)
 
     async def stop(self, cause: Outcome | None) -> None:
         """Gives the processes time to exit with their own messages, then insists."""
@@ -120,6 +128,7 @@ class Workers:
             worker.release()
             if worker.is_out:
                 worker.send_signal(signal.SIGKILL)
+        await self._until(lambda: not (self.relay.is_holding and self._running()), KILL_SECONDS)
         await self._until(lambda: not self._running(), self._job.grace)
         for number, seconds in (signal.SIGTERM, TERM_SECONDS), (signal.SIGKILL, KILL_SECONDS):
             await self._await_checkpoints()
