@@ -127,6 +127,17 @@ def test_only_the_hidden_cause_of_each_failure_is_revealed(cluster):
     assert "[2] 99\n" in err and "[2] 50\n" not in err
 
 
+@pytest.mark.parametrize("update", ["\r{}%", "{}%\r", "\r{}%\x1b[A\n\n"])
+def test_a_progress_bar_is_one_line_of_what_is_revealed(cluster, update):
+    cluster.write(f"""
+        print("corrupt", file=sys.stderr)
+        for i in range(100):
+            sys.stderr.write({update!r}.format(i))
+        sys.exit(3)
+    """)
+    assert "ended with:\n[0] corrupt\n[0] 99%\nweft-run:" in cluster.run("--show none job.py").err
+
+
 def test_a_hidden_process_that_is_replaced_is_revealed(tmp_path):
     with PuppetCluster(tmp_path) as cluster:
         job = cluster.start("--show none --max-replacements 1 job.py")

@@ -1,6 +1,5 @@
 """Copies one stream of a process to its log file and the launcher's stream, a line at a time."""
 
-import collections
 import fcntl
 import os
 import select
@@ -8,10 +7,10 @@ import threading
 
 from jax_plugins.weft.launch.logs import LogFile
 from jax_plugins.weft.launch.sink import Sink
+from jax_plugins.weft.launch.tail import Tail
 
 MAX_LINE = 1 << 20
 """Bytes of an unfinished line that are held back. A longer line comes out in labelled pieces."""
-_TAIL_LINES = 30
 
 
 class Pump(threading.Thread):
@@ -25,7 +24,7 @@ class Pump(threading.Thread):
         self._sink = sink
         self._log = log
         self.is_shown = is_shown
-        self._hidden: collections.deque[bytes] = collections.deque(maxlen=_TAIL_LINES)
+        self._hidden = Tail()
         self._partial = b""
         self._lock = threading.Lock()
         self._is_open = True
@@ -38,7 +37,7 @@ class Pump(threading.Thread):
 
     def hidden_tail(self) -> bytes:
         """The last lines that were not shown, with their labels."""
-        return b"".join(self._label + line for line in self._hidden.copy())
+        return self._hidden.labelled(self._label)
 
     def show(self, is_shown: bool) -> None:
         """Applies to what the process writes from now on."""
@@ -102,4 +101,5 @@ class Pump(threading.Thread):
         if self.is_shown:
             self._sink.write(b"".join(self._label + line for line in lines), self)
         else:
-            self._hidden.extend(lines)
+            for line in lines:
+                self._hidden.add(line)
