@@ -148,6 +148,16 @@ def test_a_prompt_is_visible_through_a_pipe(bench):
     assert (job.finish(), job.out) == (0, "Ada\n")
 
 
+def test_a_hidden_process_prompts_only_a_terminal(bench):
+    bench.write("input('name? ')")
+    with Terminal(bench, "--show none job.py") as terminal:
+        terminal.answer("[0] name? ", "Ada")
+        assert terminal.finish() == 0
+    bench.write("signal.alarm(1); input('name? ')")
+    job = bench.start("--show none job.py", stdin=subprocess.PIPE)
+    assert job.stdout.read() == b""
+
+
 def test_a_program_that_closes_all_its_files_still_reads_its_input(bench):
     bench.write("os.closerange(3, 1000); print(input())")
     assert piped(bench, "job.py", "typed\n").out == "[0] typed\n"

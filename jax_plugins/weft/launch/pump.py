@@ -46,10 +46,13 @@ class Pump(threading.Thread):
             self.is_shown = is_shown
 
     def ask(self) -> None:
-        """The process waits for input, so an unfinished line is its prompt, and never hidden."""
+        """The process waits for input, so an unfinished line is its prompt.
+
+        A hidden process's is shown too if stdin is a terminal, where a person has to answer.
+        """
         with self._lock:
             self._copy()
-            if self._partial:
+            if self._partial and (self.is_shown or os.isatty(0)):
                 self._sink.ask(self._label + self._partial, self)
 
     def stop_asking(self, *, answered: bool) -> None:
