@@ -76,6 +76,13 @@ def test_a_batch_script_on_one_node_needs_no_srun(cluster):
     assert cluster.run("--hosts auto job.py", env=env).out == "[0] 1\n"
 
 
+def test_a_step_with_no_hosts_option_gets_one_warning(cluster):
+    cases = ("", "0"), ("", "1"), ("--hosts 1", "0")
+    jobs = [cluster.start(f"{own} job.py", env=STEP | {"SLURM_PROCID": i}) for own, i in cases]
+    assert [(job.finish(), job.out) for job in jobs] == [(0, "[0] 1\n")] * 3
+    assert [job.err.count("--hosts auto") for job in jobs] == [1, 0, 0]
+
+
 def test_the_kubernetes_example_in_two_namespaces(cluster):
     service, job = yaml.safe_load_all(MANIFEST.read_text())
     name, pod = job["metadata"]["name"], job["spec"]["template"]["spec"]

@@ -95,6 +95,11 @@ def test_a_step_on_fewer_nodes_and_wrong_ways_to_start(slurm, tmp_path):
     assert "but not under srun" in output
 
 
+def test_a_step_with_no_hosts_option_gets_one_warning(slurm, tmp_path):
+    Bench(tmp_path).write(WHERE)
+    assert slurm.run("srun", "-N2", "weft-run", "job.py", cwd=tmp_path).count("--hosts auto") == 1
+
+
 def test_srun_alone(slurm, tmp_path):
     output = slurm.run("srun", "-N2", "python", EXAMPLES / "hello.py", cwd=tmp_path)
     expected = [f"process {i} has 1 of 2 weft devices; the sum is 19900" for i in (0, 1)]

@@ -203,6 +203,8 @@ def main(
         console = Console(job)
     except LaunchError as error:
         raise click.BadParameter(str(error), param_hint="--log-dir") from None
+    if _is_default("hosts") and (warning := schedulers.warn_of_separate_jobs()):
+        console.say(warning)
     outcome = asyncio.run(host.run(job, meeting, console))
     # The processes are gone, and only a stalled reader can hold us now.
     signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -129,6 +129,17 @@ def in_slurm() -> bool:
     return bool(_text("SLURM_JOB_ID"))
 
 
+def warn_of_separate_jobs() -> str | None:
+    """For when --hosts is not given. Only the step's first task has a warning."""
+    nodes = _text("SLURM_STEP_NUM_NODES")
+    if nodes.isdecimal() and int(nodes) > 1 and _text("SLURM_PROCID") == "0":
+        return (
+            f"this SLURM step has {nodes} nodes, and each weft-run in it runs a separate job. Give"
+            " --hosts auto to make them one job, or --hosts 1 if they are meant to be separate."
+        )
+    return None
+
+
 def detect() -> Slurm | Kubernetes:
     """SLURM comes first, because its nodes may be pods."""
     if in_slurm():
