@@ -125,6 +125,27 @@ print("noise")
         assert terminal.finish() == 130
 
 
+@pytest.mark.parametrize(
+    ("source", "keys"),
+    [
+        ("if me == 1:\n    breakpoint()\n    pass", "p 40 + 2\nc\n"),
+        ("if me == 0:\n    print(int(input()) + 2)", "40\n"),
+        ("if me == 0:\n    print(int(sys.stdin.read()) + 2)", "40\n\x04"),
+    ],
+    ids=["breakpoint", "input", "read"],
+)
+def test_a_job_in_the_background_leaves_the_terminal_alone(bench, source, keys):
+    bench.write(source)
+    # The shell is slow to read, so that a process that would take the line has time to.
+    script = '"$@" & read; sleep 0.3; read line; echo "the shell got $line"; fg'
+    with Terminal(bench, "-n 2 job.py", shell=["bash", "-mc", script, "bash"]) as terminal:
+        terminal.answer("waits for `fg`", "\nall of this")
+        terminal.expect("the shell got all of this")
+        terminal.type(keys)
+        terminal.expect("42\r\n")
+        assert terminal.finish() == 0
+
+
 def test_piped_commands_go_to_each_process_in_turn_and_a_step_keeps_it(bench):
     bench.write("breakpoint()\nx = 1\nx = 2\nx = 3")
     job = piped(bench, "-n 3 job.py", "p me + 40\nn\np me + 50\nc\n" * 3)

@@ -5,13 +5,14 @@ import select
 
 
 class Terminal:
-    """`screen` is what has been read from it so far."""
+    """`screen` is what has been read from it so far. `shell` is a command to start weft-run."""
 
-    def __init__(self, bench, arguments, **options):
+    def __init__(self, bench, arguments, shell=(), **options):
         self._fd, theirs = os.openpty()
         streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
         # As its controlling terminal, so that Ctrl-C and job control work as in a shell.
-        self.launcher = bench.start(arguments, prefix=["setsid", "--ctty"], **streams, **options)
+        prefix = ["setsid", "--ctty", *shell]
+        self.launcher = bench.start(arguments, prefix=prefix, **streams, **options)
         os.close(theirs)
         self._output, self._seen = "", 0
 

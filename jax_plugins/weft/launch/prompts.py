@@ -10,6 +10,7 @@ effect at an exact place in its output.
     asking        it waits for input
     answered      it has read some
     unanswered    it has stopped waiting
+    background    it wants input, but the terminal is another job's
 """
 
 import socket
@@ -58,6 +59,9 @@ class Prompts:
                     f"{self._who}'s debugger quits, since weft-run's stdin has no more input. Run"
                     " weft-run in a terminal, or set PYTHONBREAKPOINT=0 to skip breakpoint()."
                 )
+            case b"background":
+                self._handle(b"unanswered")
+                self._say(f"{self._who} wants input from the terminal, and waits for `fg`")
             case b"asking":
                 for pump in self._pumps:
                     pump.ask()

@@ -20,6 +20,7 @@ _STEP_SECONDS = 2
 """How long a step may take and keep the turn. A longer one may be waiting for another process."""
 _POLL_SECONDS = 0.05
 _REPLY_SECONDS = 5
+_DEV_TTY = os.makedev(5, 0)
 
 
 def _readable(fd: int, seconds: float) -> bool:
@@ -39,6 +40,17 @@ def _lock(fd: int, mode: int, seconds: float | None) -> bool:
         time.sleep(_POLL_SECONDS / 10)
 
 
+def _is_in_background(launcher: int, terminal: int) -> bool:
+    """Whether a shell has given the launcher's terminal, which is that device, to another job.
+
+    The kernel doesn't stop this process from reading it, since it is in another session.
+    """
+    with suppress(OSError), open(f"/proc/{launcher}/stat", "rb") as file:
+        group, _, controlling, foreground = map(int, file.read().rpartition(b")")[2].split()[2:6])
+        return terminal in (controlling, _DEV_TTY) and foreground > 0 and foreground != group
+    return False
+
+
 class SharedStdin:
     def __init__(self, source: int, lock: int, channel: int, *, is_owner: bool) -> None:
         self._inherited = {fd: os.fstat(fd) for fd in (source, lock, channel)}
@@ -48,7 +60,8 @@ class SharedStdin:
         self._lock_path = f"/proc/self/fd/{lock}"
         self._channel, self._telling = channel, threading.RLock()
         self._is_owner = is_owner
-        self._pid = os.getpid()
+        self._pid, self._launcher = os.getpid(), os.getppid()
+        self._terminal = os.fstat(source).st_rdev if os.isatty(source) else None
         self._turn: ExitStack | None = None
         self._debugging = threading.RLock()
         self._depth = 0
@@ -58,6 +71,8 @@ class SharedStdin:
         raw = sys.stdin.buffer.raw  # type: ignore[union-attr]
         self._read_own: Callable[[memoryview], int | None] = raw.readinto
         raw.readinto = self._read
+        if is_owner and self._terminal:
+            raw.readall = self._read_all
 
     def serve_pdb(self) -> None:
         """For once `pdb` is imported. Most other debuggers derive from its class."""
@@ -143,14 +158,37 @@ class SharedStdin:
                 if os.getpid() == self._pid:
                     fcntl.flock(file, fcntl.LOCK_UN)  # A forked child may have it open too.
 
+    def _must_leave_terminal(self) -> bool:
+        """Whether reading now would take what is typed from the shell."""
+        # Process 0 may have put something else in its stdin's place.
+        if not self._terminal or not os.isatty(self._source):
+            return False
+        return _is_in_background(self._launcher, self._terminal)
+
+    def _read_all(self) -> bytes | None:
+        data, buffer = bytearray(), memoryview(bytearray(4096))
+        while count := self._read(buffer):
+            data += buffer[:count]
+        return None if count is None and not data else bytes(data)
+
     def _read(self, buffer: memoryview) -> int | None:
         is_shared = self._depth or (self._is_owner and os.get_blocking(0))
-        if not is_shared or not self._is_attached():
-            return self._read_own(buffer)
+        if is_shared and self._is_attached():
+            return self._read_shared(buffer)
+        while self._is_owner and self._must_leave_terminal():
+            if not os.get_blocking(0):
+                return None
+            time.sleep(_POLL_SECONDS)
+        return self._read_own(buffer)
+
+    def _read_shared(self, buffer: memoryview) -> int:
         count, is_asking = None, False
         try:
             while count is None:
                 _readable(self._source, _POLL_SECONDS)
+                if self._must_leave_terminal():
+                    is_asking = False
+                    self._await_foreground()
                 may_read, count = self._try_reading(buffer)
                 if count is None and may_read != is_asking:
                     is_asking = may_read
@@ -161,6 +199,12 @@ class SharedStdin:
         if self._depth and not count and not os.isatty(self._source):
             self._tell(b"starved")
         return count
+
+    def _await_foreground(self) -> None:
+        self._tell(b"background")
+        # With no deadline, as it waits for a person.
+        while self._must_leave_terminal():
+            time.sleep(_POLL_SECONDS)
 
     def _try_reading(self, buffer: memoryview) -> tuple[bool, int | None]:
         """Whether the input is this process's for now, and how many bytes it got if any came."""
