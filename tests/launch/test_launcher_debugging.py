@@ -146,6 +146,36 @@ def test_a_job_in_the_background_leaves_the_terminal_alone(bench, source, keys):
         assert terminal.finish() == 0
 
 
+def test_ctrl_c_at_the_prompt_interrupts_the_programs(bench):
+    bench.write("breakpoint()\npass")
+    with Terminal(bench, "-n 2 --grace 600 job.py") as terminal:
+        terminal.expect("waits for its turn")
+        terminal.expect("(Pdb) ")
+        terminal.type("\x03")
+        assert terminal.finish() == 130
+    screen = "\n".join(terminal.screen)
+    assert re.findall(r'File ".*/(.*)"', screen) == ["job.py"] * 2
+    assert screen.count("] KeyboardInterrupt") == 2
+
+
+def test_ctrl_c_after_continue_reaches_the_program(bench):
+    bench.write("""
+        breakpoint()
+        try:
+            print("running")
+            while True:
+                time.sleep(0.01)
+        except KeyboardInterrupt:
+            print("saved")
+    """)
+    with Terminal(bench, "--grace 600 job.py") as terminal:
+        terminal.answer("(Pdb) ", "c")
+        terminal.expect("running")
+        terminal.type("\x03")
+        terminal.expect("[0] saved")
+        assert terminal.finish() == 130
+
+
 def test_piped_commands_go_to_each_process_in_turn_and_a_step_keeps_it(bench):
     bench.write("breakpoint()\nx = 1\nx = 2\nx = 3")
     job = piped(bench, "-n 3 job.py", "p me + 40\nn\np me + 50\nc\n" * 3)

@@ -22,6 +22,7 @@ from pkgutil import get_importer
 from types import ModuleType, TracebackType
 
 MAX_HOLD_SECONDS = 5
+STDIN_MODULE = "weft_run_stdin"
 
 
 def die_with_launcher(lifeline: int) -> None:
@@ -92,7 +93,7 @@ def describe_cluster_to_jax() -> None:
 
 
 def share_stdin(source: int, lock: int, prompts: int) -> None:
-    loader = SourceFileLoader("weft_run_stdin", os.path.join(os.path.dirname(__file__), "stdin.py"))
+    loader = SourceFileLoader(STDIN_MODULE, os.path.join(os.path.dirname(__file__), "stdin.py"))
     module = ModuleType(loader.name)
     loader.exec_module(module)
     is_owner = os.environ["WEFT_RUN_PROCESS_ID"] == "0"
@@ -136,12 +137,27 @@ def exit_status(error: BaseException) -> int:
     return -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
 
 
+def end_traceback_at_wait(frames: TracebackType | None) -> None:
+    """Drops the frames of a wait for input or for a turn, and of the debugger that waited."""
+    last = None
+    while frames is not None:
+        module = frames.tb_frame.f_globals.get("__name__")
+        if module == STDIN_MODULE and last:
+            last.tb_next = None
+            return
+        if module not in ("bdb", "pdb"):
+            last = frames
+        frames = frames.tb_next
+
+
 def hide_shim_from_traceback() -> None:
     show = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
         while frames is not None and frames.tb_frame.f_globals is globals():
             frames = frames.tb_next
+        if isinstance(error, KeyboardInterrupt):
+            end_traceback_at_wait(frames)
         show(kind, error.with_traceback(frames), frames)
 
     sys.excepthook = hook

@@ -51,6 +51,10 @@ def _is_in_background(launcher: int, terminal: int) -> bool:
     return False
 
 
+class _Interrupted(BaseException):
+    """Carries Ctrl-C out of a debugger, which would take KeyboardInterrupt and prompt again."""
+
+
 class SharedStdin:
     def __init__(self, source: int, lock: int, channel: int, *, is_owner: bool) -> None:
         self._inherited = {fd: os.fstat(fd) for fd in (source, lock, channel)}
@@ -65,6 +69,7 @@ class SharedStdin:
         self._turn: ExitStack | None = None
         self._debugging = threading.RLock()
         self._depth = 0
+        self._debugged_thread = 0
         self._step_timer: threading.Timer | None = None
         # Below the buffers, so that every way of reading a line passes here, and `sys.stdin` is
         # still the object that Python made.
@@ -97,10 +102,15 @@ class SharedStdin:
         @functools.wraps(interact)
         def in_turn(debugger: Any, *args: Any, **kwargs: Any) -> Any:
             reads_stdin = debugger.use_rawinput or debugger.stdin is sys.stdin
-            with ExitStack() as stack:
-                if reads_stdin and applies(debugger) and self._is_attached():
-                    stack.enter_context(self._stopped_in(debugger))
+            if not (reads_stdin and applies(debugger) and self._is_attached()):
                 return interact(debugger, *args, **kwargs)
+            if hasattr(debugger, "nosigint"):
+                debugger.nosigint = True  # Or Ctrl-C after `continue` would enter it again.
+            with self._stopped_in(debugger):
+                try:
+                    return interact(debugger, *args, **kwargs)
+                except _Interrupted:
+                    raise KeyboardInterrupt from None
 
         setattr(owner, name, in_turn)
 
@@ -111,6 +121,7 @@ class SharedStdin:
                 self._step_timer.cancel()
             self._turn = self._turn or self._take_turn()
             self._depth += 1
+            self._debugged_thread = threading.get_ident()
             try:
                 yield
             finally:
@@ -174,7 +185,12 @@ class SharedStdin:
     def _read(self, buffer: memoryview) -> int | None:
         is_shared = self._depth or (self._is_owner and os.get_blocking(0))
         if is_shared and self._is_attached():
-            return self._read_shared(buffer)
+            try:
+                return self._read_shared(buffer)
+            except KeyboardInterrupt:
+                if self._depth and self._debugged_thread == threading.get_ident():
+                    raise _Interrupted from None
+                raise
         while self._is_owner and self._must_leave_terminal():
             if not os.get_blocking(0):
                 return None
