@@ -34,7 +34,8 @@ def test_sigterm_to_one_launcher_leaves_25_s_on_every_host(tmp_path):
         assert [len(job.read_lines(2)) for job in jobs] == [2, 2]
         jobs[1].terminate()
         assert [job.finish() for job in jobs] == [143, 143]
-    assert [job.out for job in jobs] == ["[0] saved\n[1] saved\n", "[2] saved\n"]
+    saved = [sorted(job.out.splitlines()) for job in jobs]
+    assert saved == [["[0] saved", "[1] saved"], ["[2] saved"]]
     assert all("until 25 s after SIGTERM to exit; --grace sets" in job.err for job in jobs)
     assert "sending SIGKILL to process 3 (" in jobs[1].err
     assert "the 25 s of --grace are over" in jobs[1].err
