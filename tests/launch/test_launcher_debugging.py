@@ -125,6 +125,57 @@ print("noise")
         assert terminal.finish() == 130
 
 
+@pytest.mark.parametrize(
+    ("source", "keys"),
+    [
+        ("if me == 1:\n    breakpoint()\n    pass", "p 40 + 2\nc\n"),
+        ("if me == 0:\n    print(int(input()) + 2)", "40\n"),
+        ("if me == 0:\n    print(int(sys.stdin.read()) + 2)", "40\n\x04"),
+    ],
+    ids=["breakpoint", "input", "read"],
+)
+def test_a_job_in_the_background_leaves_the_terminal_alone(bench, source, keys):
+    bench.write(source)
+    # The shell is slow to read, so that a process that would take the line has time to.
+    script = '"$@" & read; sleep 0.3; read line; echo "the shell got $line"; fg'
+    with Terminal(bench, "-n 2 job.py", shell=["bash", "-mc", script, "bash"]) as terminal:
+        terminal.answer("waits for `fg`", "\nall of this")
+        terminal.expect("the shell got all of this")
+        terminal.type(keys)
+        terminal.expect("42\r\n")
+        assert terminal.finish() == 0
+
+
+def test_ctrl_c_at_the_prompt_interrupts_the_programs(bench):
+    bench.write("breakpoint()\npass")
+    with Terminal(bench, "-n 2 --grace 600 job.py") as terminal:
+        terminal.expect("waits for its turn")
+        terminal.expect("(Pdb) ")
+        terminal.type("\x03")
+        assert terminal.finish() == 130
+    screen = "\n".join(terminal.screen)
+    assert re.findall(r'File ".*/(.*)"', screen) == ["job.py"] * 2
+    assert screen.count("] KeyboardInterrupt") == 2
+
+
+def test_ctrl_c_after_continue_reaches_the_program(bench):
+    bench.write("""
+        breakpoint()
+        try:
+            print("running")
+            while True:
+                time.sleep(0.01)
+        except KeyboardInterrupt:
+            print("saved")
+    """)
+    with Terminal(bench, "--grace 600 job.py") as terminal:
+        terminal.answer("(Pdb) ", "c")
+        terminal.expect("running")
+        terminal.type("\x03")
+        terminal.expect("[0] saved")
+        assert terminal.finish() == 130
+
+
 def test_piped_commands_go_to_each_process_in_turn_and_a_step_keeps_it(bench):
     bench.write("breakpoint()\nx = 1\nx = 2\nx = 3")
     job = piped(bench, "-n 3 job.py", "p me + 40\nn\np me + 50\nc\n" * 3)
@@ -146,6 +197,16 @@ def test_a_prompt_is_visible_through_a_pipe(bench):
     assert job.stdout.read(100) == b"[0] name? "
     job.stdin.write(b"Ada\n")
     assert (job.finish(), job.out) == (0, "Ada\n")
+
+
+def test_a_hidden_process_prompts_only_a_terminal(bench):
+    bench.write("input('name? ')")
+    with Terminal(bench, "--show none job.py") as terminal:
+        terminal.answer("[0] name? ", "Ada")
+        assert terminal.finish() == 0
+    bench.write("signal.alarm(1); input('name? ')")
+    job = bench.start("--show none job.py", stdin=subprocess.PIPE)
+    assert job.stdout.read() == b""
 
 
 def test_a_program_that_closes_all_its_files_still_reads_its_input(bench):

@@ -1,6 +1,5 @@
 """Copies one stream of a process to its log file and the launcher's stream, a line at a time."""
 
-import collections
 import fcntl
 import os
 import select
@@ -8,10 +7,10 @@ import threading
 
 from jax_plugins.weft.launch.logs import LogFile
 from jax_plugins.weft.launch.sink import Sink
+from jax_plugins.weft.launch.tail import Tail
 
 MAX_LINE = 1 << 20
 """Bytes of an unfinished line that are held back. A longer line comes out in labelled pieces."""
-_TAIL_LINES = 30
 
 
 class Pump(threading.Thread):
@@ -25,7 +24,7 @@ class Pump(threading.Thread):
         self._sink = sink
         self._log = log
         self.is_shown = is_shown
-        self._hidden: collections.deque[bytes] = collections.deque(maxlen=_TAIL_LINES)
+        self._hidden = Tail()
         self._partial = b""
         self._lock = threading.Lock()
         self._is_open = True
@@ -38,7 +37,7 @@ class Pump(threading.Thread):
 
     def hidden_tail(self) -> bytes:
         """The last lines that were not shown, with their labels."""
-        return b"".join(self._label + line for line in self._hidden.copy())
+        return self._hidden.labelled(self._label)
 
     def show(self, is_shown: bool) -> None:
         """Applies to what the process writes from now on."""
@@ -47,10 +46,13 @@ class Pump(threading.Thread):
             self.is_shown = is_shown
 
     def ask(self) -> None:
-        """The process waits for input, so an unfinished line is its prompt, and never hidden."""
+        """The process waits for input, so an unfinished line is its prompt.
+
+        A hidden process's is shown too if stdin is a terminal, where a person has to answer.
+        """
         with self._lock:
             self._copy()
-            if self._partial:
+            if self._partial and (self.is_shown or os.isatty(0)):
                 self._sink.ask(self._label + self._partial, self)
 
     def stop_asking(self, *, answered: bool) -> None:
@@ -102,4 +104,5 @@ class Pump(threading.Thread):
         if self.is_shown:
             self._sink.write(b"".join(self._label + line for line in lines), self)
         else:
-            self._hidden.extend(lines)
+            for line in lines:
+                self._hidden.add(line)

@@ -98,6 +98,7 @@ class Worker:
         if self.record:
             self.record.start(self.pid)
         asyncio.get_running_loop().add_reader(self._reports, on_report)
+        self.started_at = time.monotonic()
 
     @property
     def running(self) -> bool:
