@@ -50,6 +50,9 @@ def _keep_traceback(error: BaseException) -> None:
     """It stands for the main thread's stack, which has unwound by the time that anyone asks."""
     if _node is not None:
         thread = threading.main_thread().ident or 0
-        text = stacks.describe(thread, reversed([*traceback.walk_tb(error.__traceback__)]))
+        frames = reversed([*traceback.walk_tb(error.__traceback__)])
+        # Less the signal handler by which weft interrupts a program.
+        own = (each for each in frames if each[0].f_globals is not vars(lifecycle))
+        text = stacks.describe(thread, own)
         _note["stacks"] = {"text": text, "main_thread": thread, "holds_gil": False, "age_us": 0}
         _native.record_flight(_node, json.dumps(_note))

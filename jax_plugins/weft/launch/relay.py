@@ -121,6 +121,7 @@ class Relay:
     def _release(self, held: _Held, started_after: float) -> None:
         self._held.remove(held)
         for worker in held.workers:
+            worker.note_signal(held.number)
             if worker.started_at > started_after:
                 worker.send_signal(held.number)
         self._on_passed()

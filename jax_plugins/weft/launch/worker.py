@@ -144,9 +144,13 @@ class Worker:
         with suppress(OSError):
             self._reports.shutdown(socket.SHUT_WR)
 
+    def note_signal(self, number: int) -> None:
+        """It has had this one, so it may not end of its own accord."""
+        self._was_signalled |= number in _ENDINGS
+
     def send_signal(self, number: int) -> None:
         """Signals the process and, as a terminal would, the helpers that it started."""
-        self._was_signalled |= number in _ENDINGS
+        self.note_signal(number)
         if number in _REQUESTS:
             if self.running:
                 os.kill(self.pid, number)
