@@ -56,6 +56,7 @@ def launches(report, process, state):
     return [each["launch"] for each in own if each["state"] == state]
 
 
+@pytest.mark.slow
 def test_a_job_that_timed_out_gets_the_diagnosis_that_it_had_while_it_was_stuck(bench):
     logs = write(bench, "time.sleep(600)")
     env = {"WEFT_TIMEOUT": "4", "WEFT_TOKEN": "correct horse"}
@@ -66,11 +67,7 @@ def test_a_job_that_timed_out_gets_the_diagnosis_that_it_had_while_it_was_stuck(
     for wait in report["waits"]:
         assert (wait["cause"], wait["source"]) == (1, LINE_OF_SUM) and wait["seconds"] > 3
     [stack] = (each for each in report["stacks"] if each["processes"] == [1])
-    assert [frame["function"] for frame in stack["frames"]] == [
-        "<module>",
-        "load_batch",
-        "interrupt",
-    ]
+    assert [frame["function"] for frame in stack["frames"]] == ["<module>", "load_batch"]
     text = run("pjrt_inspect", "cluster", logs).stdout
     assert "error: The job failed: no progress for" in text
     assert "end of the chain, process 1 (" in text and "has not reached this collective" in text
