@@ -19,9 +19,16 @@ inline std::string Source(const std::string& label) {
   return found == std::string::npos ? "" : label.substr(found + kBeforeSource.size());
 }
 
-// A message about the collective. `news` goes on from its title, and ends with a whole sentence.
-inline std::string About(const std::string& label, const std::string& news) {
+// One of the collectives that a message compares.
+inline std::string WithDetails(const std::string& label, const std::string& details) {
   const std::string source = Source(label);
+  return Title(label) + " (" + details + (source.empty() ? ")" : ") at " + source);
+}
+
+// A message about the collective. `news` goes on from its title, and ends with a whole sentence.
+// If it compares collectives, it has given the lines that matter.
+inline std::string About(const std::string& label, const std::string& news) {
+  const std::string source = news.find(") at ") == std::string::npos ? Source(label) : "";
   return Title(label) + " " + news + (source.empty() ? "" : " (collective at " + source + ")");
 }
 

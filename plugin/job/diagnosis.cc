@@ -93,10 +93,9 @@ std::string DescribeDisagreement(const Topology& topology, int first, const Tag&
                "and restart the job.");
   }
   const auto side = [](const Tag& tag, const std::string& label) {
-    const std::string source = Source(label);
-    return Cat(Title(label), " (launch ", tag.launch.number, ", collective ", tag.index,
-               ", program ", std::hex, std::setfill('0'), std::setw(8), tag.program >> 32, ")",
-               source.empty() ? "" : " at ", source);
+    return WithDetails(
+        label, Cat("launch ", tag.launch.number, ", collective ", tag.index, ", program ", std::hex,
+                   std::setfill('0'), std::setw(8), tag.program >> 32));
   };
   return Cat(topology.DescribeDevice(first), " and ", topology.DescribeDevice(second),
              " disagree: ", side(first_tag, first_label), " against ",

@@ -42,7 +42,7 @@ struct NodeStatus {
 
 using StackSource = std::optional<Stacks> (*)();
 void SetStackSource(StackSource source);
-// It may take a fifth of a second.
+// It may take most of a second.
 std::optional<Stacks> TakeStacks();
 
 // `engine` and `stall` are read at different moments, so the stall may be another collective's.

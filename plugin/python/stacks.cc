@@ -20,6 +20,7 @@ namespace weft::python {
 namespace {
 
 constexpr Duration kWaitForGil = 200ms;
+constexpr Duration kWaitForText = 500ms;
 constexpr size_t kChildStack = 256 << 10;
 constexpr size_t kMostText = 4 << 20;
 
@@ -37,10 +38,13 @@ class StackReader {
     std::lock_guard lock(taking_);
     if (!with_gil_.valid() || with_gil_.wait_for(0s) == std::future_status::ready) {
       std::packaged_task<std::string()> task([this] { return DumpWithGil(); });
+      is_describing_ = false;
       with_gil_ = task.get_future();
       StartThread("weft-stacks", std::move(task)).detach();
     }
-    const bool holds_gil = with_gil_.wait_for(kWaitForGil) != std::future_status::ready;
+    with_gil_.wait_for(kWaitForGil);
+    const bool holds_gil =
+        with_gil_.wait_for(is_describing_ ? kWaitForText : 0s) != std::future_status::ready;
     std::string text = holds_gil ? DumpFromChild() : with_gil_.get();
     if (text.empty()) return std::nullopt;
     return Stacks{std::move(text), main_thread_, holds_gil};
@@ -56,7 +60,10 @@ class StackReader {
   std::string DumpWithGil() {
     std::lock_guard lock(interpreter_);
     if (is_closed_) return "";
-    return WithGil([&] { return nb::cast<std::string>(describe_.get()()); });
+    return WithGil([&] {
+      is_describing_ = true;
+      return nb::cast<std::string>(describe_.get()());
+    });
   }
 
   std::string DumpFromChild() {
@@ -98,6 +105,7 @@ class StackReader {
 
   std::mutex taking_, interpreter_;
   std::future<std::string> with_gil_;
+  std::atomic<bool> is_describing_{false};
   bool is_closed_ = false;
 };
 

@@ -62,6 +62,7 @@ def test_a_job_that_timed_out_gets_the_diagnosis_that_it_had_while_it_was_stuck(
     env = {"WEFT_TIMEOUT": "4", "WEFT_TOKEN": "correct horse"}
     launcher = bench.run("-n 3 --log-dir logs job.py", env=env)
     assert launcher.returncode == 1 and f"pjrt_inspect cluster {logs}" in launcher.err
+    assert f"raise WEFT_TIMEOUT. (collective at {LINE_OF_SUM})" in launcher.err
     report = inspect_json("cluster", logs, "--stacks")
     assert (states(report), report["causes"]) == (["waiting", "running", "waiting"], [1])
     for wait in report["waits"]:

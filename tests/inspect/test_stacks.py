@@ -4,9 +4,10 @@ import os
 import re
 
 import pytest
-from commands import inspect_json, run
+from commands import inspect_json
 from jobs import Job, Script
 from recoverable_jobs import until
+from test_inspect_cluster import as_text
 
 from jax_plugins.weft.job import discovery
 
@@ -52,10 +53,11 @@ def test_equal_stacks_are_grouped_and_the_holder_of_the_gil_has_one_too(tmp_path
 
         def stuck():
             report = inspect_json("cluster", "--job", own.job, "--stacks", "--timeout", 20)
-            return len(report["waits"]) == 2 and report
+            held = {p for each in report["stacks"] if each["gil_held"] for p in each["processes"]}
+            return len(report["waits"]) == 2 and held == {1} and report
 
         report = until(stuck)
-        text = run("pjrt_inspect", "cluster", "--job", own.job, "--stacks").stdout
+        text = as_text(report)
         assert inspect_json("cluster", "--job", own.job)["stacks"] == []
         gate.open("w").close()
         assert job.wait() == [0, 0, 0] and not any(map(job.stderr, range(3)))
@@ -143,6 +145,6 @@ def test_an_error_has_the_line_of_each_side():
         run_rows(scope["body"], line(), np.ones((2, 4 + jax.process_index()))).block_until_ready()
 
     with Job(forked=True) as job:
-        for rank, failure in enumerate(job.attempt(disagree)):
+        for failure in job.attempt(disagree):
             assert re.search(r"\) at train.py:2 against .*\) at train.py:3\. ", failure.text)
-            assert f"(collective at train.py:{2 + rank})" in failure.text
+            assert "collective at" not in failure.text

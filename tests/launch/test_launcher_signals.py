@@ -7,6 +7,7 @@ import psutil
 import pytest
 from launchers import Cluster, eventually, gone
 
+SYSTEMD = {"INVOCATION_ID": "1"}
 # Signals are taken as they come, so that two can't merge. SIGUSR2 marks the end.
 COUNT = """
     wanted = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
@@ -48,20 +49,22 @@ def test_signals_sent_to_every_process_of_one_host_after_another(cluster, ending
 
 
 def test_a_signal_to_the_launcher_alone_follows_one_to_all(cluster):
-    job = cluster.start("job.py")
+    job = cluster.start("job.py", env=SYSTEMD)
     job.read_lines(1)
     for process in *psutil.Process(job.pid).children(), job:
         process.send_signal(signal.SIGUSR1)
     assert job.read_lines(1) == ["[0] SIGUSR1"]
     job.terminate()
     assert job.read_lines(1) == ["[0] SIGTERM"]
-    for number in signal.SIGUSR1, signal.SIGUSR2:
-        job.send_signal(number)
-    assert (job.finish(), job.out) == (143, "[0] SIGUSR1\n")
+    # Two signals that are pending together may be handled in either order.
+    job.send_signal(signal.SIGUSR1)
+    assert job.read_lines(1) == ["[0] SIGUSR1"]
+    job.send_signal(signal.SIGUSR2)
+    assert (job.finish(), job.out) == (143, "")
 
 
 def test_sigterm_is_passed_on_with_no_canary_and_no_grace(cluster):
-    job = cluster.start("--grace 0 job.py")
+    job = cluster.start("--grace 0 job.py", env=SYSTEMD)
     job.read_lines(1)
     canary(job).kill()
     job.terminate()
@@ -69,7 +72,7 @@ def test_sigterm_is_passed_on_with_no_canary_and_no_grace(cluster):
 
 
 def test_the_canary_ends_with_a_launcher_that_is_killed(cluster):
-    job = cluster.start("job.py")
+    job = cluster.start("job.py", env=SYSTEMD)
     job.read_lines(1)
     pid = canary(job).pid
     job.kill()

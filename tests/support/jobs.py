@@ -46,7 +46,7 @@ def free_port():
 def clean_environment():
     """This process's, less anything that would configure weft or JAX. With WEFT_TEST_TLS, as
     `make test-tls` sets, whatever it is given to has TLS."""
-    ignored = ("WEFT_", "JAX_", "XLA_", "TOY_")
+    ignored = ("WEFT_", "JAX_", "XLA_", "TOY_", "INVOCATION_ID")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(ignored)}
     return kept | TLS if os.environ.get("WEFT_TEST_TLS") else kept
 

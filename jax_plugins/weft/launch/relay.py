@@ -1,8 +1,8 @@
 """Passes a launcher's signals on, except to processes that have had them already.
 
 SLURM and systemd signal every process of a job, while `kill`, a terminal and Kubernetes signal only
-the launcher. To tell which it was, the launcher keeps a *canary*: an idle child, started like the
-job's processes, that it never signals. When in doubt, the signal is passed on.
+the launcher. To tell which it was, under those two it keeps a *canary*: an idle child, started
+like the job's processes, that it never signals. When in doubt, the signal is passed on.
 """
 
 import asyncio
@@ -58,8 +58,8 @@ class Relay:
         return bool(self._held)
 
     def watch(self) -> None:
-        """Starts the canary if there is none. For before the processes start."""
-        if self._canary:
+        """Starts the canary, if one is needed. For before the processes start."""
+        if self._canary or not schedulers.may_signal_all():
             return
         watched = ",".join(str(int(number)) for number in (*ENDING_SIGNALS, *PASSING_SIGNALS))
         # With the program's name, so that `pkill -f` treats it like the processes.

@@ -129,6 +129,11 @@ def in_slurm() -> bool:
     return bool(_text("SLURM_JOB_ID"))
 
 
+def may_signal_all() -> bool:
+    """Whether this is a SLURM job or a systemd unit, which signal every process that they have."""
+    return in_slurm() or bool(_text("INVOCATION_ID"))
+
+
 def warn_of_separate_jobs() -> str | None:
     """For when --hosts is not given. Only the step's first task has a warning."""
     nodes = _text("SLURM_STEP_NUM_NODES")
