@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import pytest
 from faults import Trial
 from jobs import INITIALIZE, Processes, Script
@@ -12,29 +11,50 @@ from plugins import driver_environment
 @pytest.mark.parametrize("name", ["2", "2-shm-toy", "1+1-tcp"])
 def test_clearing_the_backends_frees_the_client(name):
     source = """
-        import gc, psutil
+        import contextlib, gc, psutil
+        from pathlib import Path
         from jax.extend.backend import clear_backends
+        from jax_plugins.weft.job import lifecycle
 
         def used():
-            time.sleep(1)  # Idle threads end by themselves.
-            return psutil.Process().num_threads(), psutil.Process().num_fds()
+            # gRPC's pools size themselves, so threads are counted if weft's, XLA's or Python's.
+            threads = len(sys._current_frames())
+            for name in Path("/proc/self/task").glob("*/comm"):
+                with contextlib.suppress(OSError):
+                    threads += name.read_text().startswith(("weft", "tf_"))
+            return np.array([threads, psutil.Process().num_fds()])
+
+        def run(rounds):
+            for _ in range(rounds):
+                Sum().check()
+                clear_backends()
+                gc.collect()
+            # JAX may hold the client before the latest, and a peer the job before that.
+            assert len(lifecycle.backends) <= 3
+            # A job that a peer leaves later is freed only when a backend next opens or closes.
+            while len(lifecycle.backends) > 1:
+                time.sleep(0.01)
+                lifecycle.sweep()
 
         if SIZE > 1:
             # JAX's own cpu backend can be opened only once in a job.
             jax.config.update("jax_platforms", "weft")
-        for turn in range(10):
-            Sum().check()
-            clear_backends()
-            gc.collect()
-            if turn in (2, 9):
-                write_note(f"used-{RANK}-{turn}", used())
+        run(3)
+        time.sleep(1)  # Idle threads end by themselves.
+        early = used()
+        meet("early")
+        run(7)
+        deadline = time.monotonic() + 30
+        while ((grown := used() - early) > (1, 0)).any() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        write_note(f"grown-{RANK}", grown.tolist())
+        meet("late")
     """
     with Trial(name, source) as job:
         assert set(job.wait()) == {0}
         for rank in job.ranks:
-            early, late = (np.array(job.note(f"used-{rank}-{turn}")) for turn in (2, 9))
-            # One job may be waiting for a peer to let go of it. Seven rounds would leak far more.
-            assert (late - early <= (6, 12) if job.ranks[1:] else late - early <= (1, 0)).all()
+            threads, descriptors = job.note(f"grown-{rank}")
+            assert threads <= 1 and descriptors <= 0
 
 
 THREADS = """
