@@ -128,6 +128,31 @@ def test_a_recoverable_job_fails_only_if_its_launcher_says_so(bench, status):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("recoverable", [True, False])
+def test_a_job_can_end_while_a_failed_process_waits_for_a_slow_disk(bench, recoverable):
+    bench.write(f"""
+        import jax, pathlib
+        from jax_plugins.weft.job import flight
+        jax.config.update("jax_enable_recoverability", {recoverable})
+        jax.distributed.initialize()
+        jax.devices()
+        if me == 0:
+            time.sleep(600)
+        # Writing to a FIFO that nobody reads never ends.
+        folder = pathlib.Path("logs/flight", flight._note["job"]["topology"]["job"])
+        folder.mkdir(parents=True, exist_ok=True)
+        os.mkfifo("fifo")
+        os.rename("fifo", folder / f".1.{{os.getpid()}}.draft")
+        os._exit(5)
+    """)
+    launcher = bench.start("-n 2 --max-restarts 1 --grace 0.2 --log-dir logs job.py")
+    log, ending = bench.folder / "logs/process-1.log", "process 1 failed with exit code 5"
+    until(lambda: log.exists() and ending in log.read_text())
+    launcher.terminate()
+    assert launcher.finish() == 143 and launcher.err.endswith("weft-run: ended by SIGTERM\n")
+
+
+@pytest.mark.slow
 def test_a_frozen_process_is_named(bench):
     logs = write(bench, "os.kill(os.getpid(), signal.SIGSTOP)")
     bench.run("-n 2 --grace 0.5 --log-dir logs job.py", env={"WEFT_TIMEOUT": "3"})

@@ -148,6 +148,21 @@ def test_a_hidden_process_that_is_replaced_is_revealed(tmp_path):
     assert "It has no stderr to show." in job.err
 
 
+def test_the_last_failure_of_a_recoverable_job_is_logged_once_and_gives_its_status(cluster):
+    cluster.write("""
+        from jax_plugins.weft.launch.reporting import tell
+        tell("joining", recoverable=True)
+        tell("formed")
+        # With no output to wait for, the launcher sees it off just as the job ends.
+        os.closerange(1, 3)
+        time.sleep(0.3)
+        os._exit(5)
+    """)
+    job = cluster.run("--log-dir logs job.py")
+    assert job.returncode == 5, job.err
+    assert logged(cluster, "process-0")[1:] == ["* process 0 failed with exit code 5"]
+
+
 def test_a_hidden_process_that_fails_to_save_is_revealed(cluster):
     cluster.write("""
         if me == 1:

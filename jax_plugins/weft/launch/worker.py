@@ -52,7 +52,7 @@ class Worker:
         self.may_have_namesake = False
         """A container that starts again has the same host name, and hands out the same pids."""
         self._formed_at = math.inf
-        self._group_ended = self._was_signalled = False
+        self._group_ended = self._was_signalled = self._is_closed = False
         lifeline, self._lifeline = os.pipe()
         self._reports, report = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._reports.setblocking(False)
@@ -159,7 +159,11 @@ class Worker:
                 os.killpg(self.pid, number)
 
     def close(self, cause: Outcome | None) -> None:
-        """`cause` is what ended the attempt, if anything has."""
+        """`cause` is what ended the attempt, if anything has. Only the first call counts: the
+        job may end, and close every process, while the first caller waits for the record."""
+        if self._is_closed:
+            return
+        self._is_closed = True
         if self.record:
             self.record.close(cause.reason if cause and cause.code else "")
         self._end_group()
