@@ -54,6 +54,8 @@ class Launcher(subprocess.Popen):
         out, err = self.communicate(timeout=timeout)
         streams = out or b"", self.heard + err
         self.out, self.err = (text.decode(errors="replace") for text in streams)
+        # Those of its processes have their ids in front.
+        assert "\nTraceback" not in f"\n{self.err}", f"weft-run crashed:\n{self.err}"
         return self.returncode
 
     def read_lines(self, count):
