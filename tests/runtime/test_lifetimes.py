@@ -17,6 +17,8 @@ def test_clearing_the_backends_frees_the_client(name):
         from jax_plugins.weft.job import lifecycle
 
         def used():
+            if SIZE == 1:
+                return np.array([psutil.Process().num_threads(), psutil.Process().num_fds()])
             # gRPC's pools size themselves, so threads are counted if weft's, XLA's or Python's.
             threads = len(sys._current_frames())
             for name in Path("/proc/self/task").glob("*/comm"):
@@ -32,7 +34,7 @@ def test_clearing_the_backends_frees_the_client(name):
             # JAX may hold the client before the latest, and a peer the job before that.
             assert len(lifecycle.backends) <= 3
             # A job that a peer leaves later is freed only when a backend next opens or closes.
-            while len(lifecycle.backends) > 1:
+            while SIZE > 1 and len(lifecycle.backends) > 1:
                 time.sleep(0.01)
                 lifecycle.sweep()
 
