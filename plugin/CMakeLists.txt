@@ -14,6 +14,11 @@ target_include_directories(weft_options INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(weft_options INTERFACE -Wall -Wextra -Wno-missing-field-initializers
                                               $<$<BOOL:${WEFT_WERROR}>:-Werror>)
 target_link_libraries(weft_options INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
+# GCC would copy a header or a label with `rep movs`, which takes longer to start than memcpy to end.
+include(CheckCXXCompilerFlag)
+check_cxx_compiler_flag(-mstringop-strategy=libcall WEFT_HAS_STRINGOP)
+target_compile_options(weft_options
+                       INTERFACE $<$<BOOL:${WEFT_HAS_STRINGOP}>:-mstringop-strategy=libcall>)
 if(WEFT_SANITIZE)
   target_compile_options(weft_options INTERFACE -fsanitize=${WEFT_SANITIZE}
                                                 -fno-sanitize-recover=all -g1)
@@ -50,8 +55,10 @@ add_library(
   job/node.cc
   collectives/operation.cc
   collectives/engine.cc
+  collectives/ragged_all_to_all.cc
   collectives/reduce.cc
   collectives/reduce_scatter.cc
+  collectives/trees.cc
   job/status.cc
   job/vote.cc
   job/watchdog.cc
@@ -59,7 +66,9 @@ add_library(
   transport/connection.cc
   transport/fabric.cc
   transport/fd.cc
-  transport/shm/ring_link.cc
+  transport/shm/cell_link.cc
+  transport/shm/local_link.cc
+  transport/shm/shm_link.cc
   transport/socket.cc
   transport/listener.cc
   transport/resumer.cc

@@ -3,11 +3,11 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace weft {
 namespace {
 
-constexpr unsigned kRoundsPerClock = 8;
 constexpr Duration kSlowYield = 1ms;
 constexpr Duration kRest = 100ms;
 // Each slow yield adds this much and each quick one takes 1 away, so a rare one is forgiven.
@@ -25,21 +25,13 @@ void Relax() {
 }  // namespace
 
 bool Spinner::Pause() {
-  // Reading the clock takes longer than a round does.
-  const unsigned every = spin_ > Duration() ? kRoundsPerClock : 1;
-  if (++rounds_ % every != 0) {
-    Relax();
-    return true;
-  }
-  const Time now = Clock::now();
-  if (rounds_ == every) start_ = now;
-  if (now - start_ < spin_) {
-    Relax();
-    return true;
-  }
+  if (spin_ > Duration()) Relax();
+  const Time now = now_ = Clock::now();
+  if (std::exchange(is_new_, false)) start_ = now;
+  if (now - start_ < spin_) return true;
   if (now - start_ >= limit_ || now < rest_until_) return false;
   sched_yield();
-  const Time after = Clock::now();
+  const Time after = now_ = Clock::now();
   if (after - now < kSlowYield) {
     slow_yields_ = std::max(slow_yields_ - 1, 0);
   } else if ((slow_yields_ += kSlowYieldWeight) >= kSlowYieldLimit) {

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 
 namespace weft {
@@ -19,6 +20,10 @@ Bytes BytesOf(const T& value) {
 template <typename T>
 MutableBytes MutableBytesOf(T& value) {
   return std::as_writable_bytes(std::span(&value, 1));
+}
+
+inline void Copy(Bytes from, MutableBytes to) {
+  if (!from.empty() && from.data() != to.data()) std::memcpy(to.data(), from.data(), from.size());
 }
 
 using Clock = std::chrono::steady_clock;

@@ -51,7 +51,7 @@ void Accounts::Charge(Account& account, const Stamp* stamp, size_t bytes, Time n
   Touch(account);
   Tally& tally = account.pending_;
   if (stamp != nullptr) {
-    const Time ready = now - account.Delay(stamp->ready, now);
+    const Time ready = stamp->is_on_arrival ? now : now - account.Delay(stamp->ready, now);
     account.timed_until_ = std::max(account.timed_until_, ready);
     if (std::exchange(account.was_empty_, false)) {
       account.is_timed_ = true;
@@ -75,7 +75,8 @@ void Accounts::Unblocked(Account& account, int peer, std::optional<Time> now) {
   Touch(account);
   waited_ += *now - charged_until_;
   account.pending_.blocked += *now - std::exchange(charged_until_, *now);
-  last_ = peer;
+  // A peer that has sent something had arrived, and is only busy.
+  if (account.pending_.bytes == 0) last_ = peer;
 }
 
 void Accounts::Settle() {

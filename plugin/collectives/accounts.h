@@ -74,6 +74,8 @@ class Accounts {
   }
   // For the frames that are sent now.
   Stamp stamp() const { return {Ticks(charged_until_), last_}; }
+  // For a small frame that goes through memory before Begin.
+  Stamp first_stamp() const { return {.last = device_, .is_on_arrival = true}; }
   // `stamp` is null unless these are the first bytes of a frame.
   void Received(Account& account, const Stamp* stamp, size_t bytes, Time now) {
     const Duration took = now - charged_until_;

@@ -52,7 +52,7 @@ void RunAlgorithm(Engine& engine, const Operation& operation, std::span<const By
   }
   if (kind == OpKind::kRaggedAllToAll) {
     Require(inputs.size() == 6 && outputs.size() == 1, "it needs six operands and one result");
-    return RaggedAllToAll(engine, group->ordered, operation.row_bytes, inputs, outputs[0]);
+    return RaggedAllToAll(engine, *group, operation.row_bytes, inputs, outputs[0]);
   }
   Kernel kernel;
   if (kind == OpKind::kAllReduce || kind == OpKind::kReduceScatter) {
@@ -71,14 +71,14 @@ void RunAlgorithm(Engine& engine, const Operation& operation, std::span<const By
     } else if (kind == OpKind::kReduceScatter) {
       ReduceScatter(engine, *group, kernel, in, out);
     } else if (kind == OpKind::kAllToAll) {
-      AllToAll(engine, group->ordered, in, out);
+      AllToAll(engine, *group, in, out);
     } else if (kind == OpKind::kPermute) {
       Permute(engine, operation.source, operation.target, in, out);
     } else if (group == nullptr) {
       std::ranges::fill(out, std::byte{0});
     } else {
       if (group->ordered.me == 0) Copy(in, out);
-      Broadcast(engine, group->ordered, out);
+      Broadcast(engine, *group, out);
     }
   }
 }

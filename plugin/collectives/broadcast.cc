@@ -1,23 +1,30 @@
-// Broadcast. Each device passes the bytes on as they arrive from its parent.
-//
-// Tree, for small data: a device's parent is its place with the lowest set bit cleared.
-//
-// Chain, for large data: a device's parent is the one before it, so none sends the data twice.
-#include "collectives/algorithms.h"
+// Broadcast. Each device passes the bytes on as they arrive: small data along a tree, and large
+// data along a chain that enters each host once.
+#include "collectives/trees.h"
 
 namespace weft {
+namespace {
 
-void Broadcast(Engine& engine, const Team& team, MutableBytes data) {
-  const bool chain = data.size() > kSmall;
-  const bool is_root = team.me == 0;
-  const int parent = is_root ? -1 : team.devices[chain ? team.me - 1 : team.me & (team.me - 1)];
-  Receive receive(parent, data);
-  std::vector<Send> sends;
-  for (int step = 1; team.me + step < team.size(); step *= 2) {
-    if (chain ? step > 1 : (team.me & step) != 0) break;
-    sends.emplace_back(team.devices[team.me + step], data, is_root ? nullptr : &receive);
+// The root, the rest of its island, and then the other islands.
+Team Chain(const Group& group) {
+  Team chain = group.ring;
+  const int root = std::ranges::find(group.shares, 0) - group.shares.begin();
+  const int start = *(std::ranges::upper_bound(group.starts, root) - 1);
+  std::swap(chain.devices[start], chain.devices[root]);
+  std::ranges::rotate(chain.devices, chain.devices.begin() + start);
+  chain.me = std::ranges::find(chain.devices, group.ring.Neighbour(0)) - chain.devices.begin();
+  return chain;
+}
+
+}  // namespace
+
+void Broadcast(Engine& engine, const Group& group, MutableBytes data) {
+  if (data.size() > kSmall) {
+    PostBroadcast(engine, Chain(group), data);
+  } else {
+    PostBroadcast(engine, group.ordered, data);
   }
-  engine.Exchange(sends, {&receive, is_root ? 0u : 1u});
+  engine.Complete();
 }
 
 }  // namespace weft

@@ -54,7 +54,8 @@ bool Channel::Push(const Tag& tag, const std::string& label, Send& send, Stamp s
     std::memcpy(out_prefix_.data(), &header, sizeof(header));
     out_head_ = Bytes(out_prefix_).first(sizeof(header) + header.label_size);
   }
-  const size_t sent = link_->Send(out_head_, {send.data + send.done, out_left_});
+  const Bytes body(send.data + send.done, out_left_);
+  const size_t sent = send.lends ? link_->Lend(out_head_, body) : link_->Send(out_head_, body);
   const size_t of_head = std::min(sent, out_head_.size());
   out_head_ = out_head_.subspan(of_head);
   out_left_ -= sent - of_head;
@@ -69,7 +70,8 @@ bool Channel::Push(const Tag& tag, const std::string& label, Send& send, Stamp s
 
 void Channel::AbandonSend(const Send& send) {
   backlog_.insert(backlog_.end(), out_head_.begin(), out_head_.end());
-  backlog_.insert(backlog_.end(), send.data + send.done, send.data + send.done + out_left_);
+  const std::byte* const rest = send.data + send.done;
+  backlog_.insert(backlog_.end(), rest + link_->Recall(), rest + out_left_);
   out_head_ = {};
   out_left_ = 0;
   out_flushing_ = false;

@@ -64,15 +64,20 @@ void Engine::Perform(const Operation& operation, std::span<const Bytes> inputs, 
   transports_ = 0;
   is_charged_ = false;
   is_recorded_ = false;
-  accounts_.Begin(start_ = Clock::now());
   // The launches that were queued behind a failure must not push it out of the history.
   bool is_news = !history_->ends_in_failure();
   try {
     monitor_.CheckNews();
     is_news = true;
+    if (tag.bytes > kOverAtOnce) RecordStart();
     work();
     Conclude(Record::State::kDone);
   } catch (...) {
+    for (const auto& line : sending_) {
+      if (line.peer != nullptr) line.peer->channel.AbandonSend(*line.next);
+    }
+    sending_.Clear();
+    receiving_.Clear();
     const Error cause = CurrentError();
     launch_error_.emplace(cause.code(),
                           "weft: ", About(operation.label, Cat("failed: ", cause.what())));
@@ -86,8 +91,9 @@ void Engine::Perform(const Operation& operation, std::span<const Bytes> inputs, 
 
 void Engine::RecordStart() {
   if (std::exchange(is_recorded_, true)) return;
+  accounts_.Begin(now_ = Clock::now());
   std::lock_guard lock(mutex_);
-  history_->Begin(device_, activity_.tag, *activity_.label, start_);
+  history_->Begin(device_, activity_.tag, *activity_.label, now_);
 }
 
 void Engine::Conclude(Record::State state) {
@@ -122,59 +128,44 @@ void Engine::Await(const Operation& operation, const std::function<bool(Duration
   });
 }
 
-template <typename T>
-void Engine::MakeLines(std::span<T> transfers, std::vector<Line<T>>& lines) {
-  lines.clear();
-  for (T& transfer : transfers) {
-    if (lines.empty() || lines.back().next->peer != transfer.peer) {
-      lines.push_back({&transfer, &transfer, nullptr});
-    }
-    ++lines.back().end;
-  }
-}
-
-void Engine::Exchange(std::span<Send> sends, std::span<Receive> receives) {
-  MakeLines(sends, sending_);
-  MakeLines(receives, receiving_);
+void Engine::Complete() {
   spinner_.Reset();
-  try {
-    while (!sending_.empty() || !receiving_.empty()) {
-      const bool sent = Advance(sending_);
-      RecordStart();
-      if (Advance(receiving_) || sent) {
-        spinner_.Reset();
-        monitor_.Progress();
-      } else if (!spinner_.Pause()) {
-        Sleep();
-      }
+  while (!sending_.empty() || !receiving_.empty()) {
+    const bool sent = Advance(sending_);
+    RecordStart();
+    if (Advance(receiving_) || sent) {
+      spinner_.Reset();
+      monitor_.Progress();
+    } else if (spinner_.Pause()) {
+      now_ = spinner_.now();
+    } else {
+      Sleep();
+      now_ = Clock::now();
     }
-  } catch (...) {
-    for (const Line<Send>& line : sending_) {
-      if (line.peer != nullptr) line.peer->channel.AbandonSend(*line.next);
-    }
-    throw;
   }
+  sending_.Clear();
+  receiving_.Clear();
 }
 
 template <typename T>
-bool Engine::Advance(std::vector<Line<T>>& lines) {
+bool Engine::Advance(Lines<T, Peer>& lines) {
   bool moved = false;
-  for (size_t i = 0; i < lines.size(); ++i) {
-    Line<T>& line = lines[i];
-    const int peer = line.next->peer;
+  for (auto line = lines.begin(); line != lines.end(); line = lines.After(line)) {
+    const int peer = line->next->peer;
     try {
-      if (line.peer == nullptr && (line.peer = FindPeer(peer)) == nullptr) continue;
-      moved |= Advance(*line.peer, *line.next);
+      if (line->peer == nullptr && (line->peer = FindPeer(peer)) == nullptr) continue;
+      moved |= Advance(*line->peer, *line->next);
     } catch (const LinkError& error) {
       monitor_.Lost(peer, error);
     }
-    if (line.next->complete && ++line.next == line.end) lines.erase(lines.begin() + i--);
   }
   return moved;
 }
 
 bool Engine::Advance(Peer& peer, Send& send) {
-  if (!peer.channel.Push(activity_.tag, *activity_.label, send, accounts_.stamp())) {
+  if (!peer.is_in_memory() || peer.account.was_full()) RecordStart();
+  const Stamp stamp = is_recorded_ ? accounts_.stamp() : accounts_.first_stamp();
+  if (!peer.channel.Push(activity_.tag, *activity_.label, send, stamp)) {
     if (keeps_accounts_ && WaitsForPeer(send)) peer.account.NoteFull();
     return false;
   }
@@ -183,7 +174,7 @@ bool Engine::Advance(Peer& peer, Send& send) {
     const bool is_receiving =
         std::ranges::any_of(receiving_, [](const auto& line) { return WaitsForPeer(*line.next); });
     accounts_.Unblocked(peer.account, send.peer,
-                        is_receiving ? std::nullopt : std::optional(Clock::now()));
+                        is_receiving ? std::nullopt : std::optional(now_ = Clock::now()));
   }
   return true;
 }
@@ -199,8 +190,9 @@ bool Engine::Advance(Peer& peer, Receive& receive) {
     const size_t before = receive.done;
     const bool is_new = channel.IsNewFrame(), moved = channel.Pull(receive);
     if (keeps_accounts_ && (is_new || moved)) {
+      if (!peer.is_in_memory() || activity_.tag.bytes > kOverAtOnce) now_ = Clock::now();
       accounts_.Received(peer.account, is_new ? &header->stamp : nullptr, receive.done - before,
-                         Clock::now());
+                         now_);
       is_charged_ = true;
     }
     return moved;
@@ -219,11 +211,12 @@ Engine::Peer* Engine::FindPeer(int device) {
       monitor_.CheckFatal(device);
       monitor_.Waiting({device});
     });
+    now_ = Clock::now();
     if (link == nullptr) return nullptr;
     std::lock_guard lock(mutex_);
     found = peers_.try_emplace(device, std::move(link), accounts_.Of(device)).first;
   }
-  transports_ |= 1u << static_cast<int>(found->second.channel.transport());
+  transports_ |= 1u << static_cast<int>(found->second.transport);
   return &found->second;
 }
 
@@ -234,7 +227,7 @@ void Engine::Sleep() {
   std::vector<std::pair<int, Link*>> links;
   bool sleep = true;
   int peer = -1;
-  const auto watch = [&](const auto& lines, bool to_send) {
+  const auto watch = [&](auto& lines, bool to_send) {
     for (const auto& line : lines) {
       Link* const link = line.peer == nullptr ? nullptr : &line.peer->channel.link();
       if (link != nullptr && !WaitsForPeer(*line.next) && (!to_send || link->flushed())) continue;
@@ -261,13 +254,21 @@ void Engine::Sleep() {
 }
 
 MutableBytes Engine::Scratch(size_t size) {
-  if (scratch_.size() < size) scratch_ = std::vector<std::byte>(size);
-  return {scratch_.data(), size};
+  if (scratch_size_ < size) {
+    scratch_ = std::make_unique_for_overwrite<std::byte[]>(size);
+    scratch_size_ = size;
+  }
+  return {scratch_.get(), size};
+}
+
+void Engine::GiveUp() {
+  monitor_.CheckNews();
+  throw Error(Code::kAborted, "it failed on another device of this process");
 }
 
 void Engine::CloseLinks() {
   for (auto& [device, peer] : peers_) {
-    if (peer.channel.transport() != Transport::kLocal) peer.channel.link().CloseSend();
+    if (peer.transport != Transport::kLocal) peer.channel.link().CloseSend();
   }
 }
 
@@ -277,7 +278,7 @@ EngineStatus Engine::Status() const {
   for (const auto& [device, peer] : peers_) {
     const Channel& channel = peer.channel;
     status.links.push_back(
-        {device, Name(channel.transport()), channel.bytes_sent(), channel.bytes_received()});
+        {device, Name(peer.transport), channel.bytes_sent(), channel.bytes_received()});
   }
   const Time now = Clock::now();
   history_->Report(status, now);

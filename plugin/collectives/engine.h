@@ -14,8 +14,10 @@
 #include "collectives/channel.h"
 #include "collectives/engine_status.h"
 #include "collectives/history.h"
+#include "collectives/lines.h"
 #include "collectives/monitor.h"
 #include "collectives/operation.h"
+#include "collectives/window.h"
 #include "transport/fabric.h"
 
 namespace weft {
@@ -42,10 +44,16 @@ class Engine {
   // The error that Run threw in the current launch.
   const std::optional<Error>& launch_error() const { return launch_error_; }
 
-  // For algorithms: makes progress on all these at once until all are complete.
-  void Exchange(std::span<Send> sends, std::span<Receive> receives);
+  // For algorithms. Transfers with the same peer and direction go in the order of posting. Nothing
+  // moves before Complete, which works on all at once until all are done, and then forgets them.
+  const Send* Post(const Send& send) { return sending_.Add(send); }
+  const Receive* Post(const Receive& receive) { return receiving_.Add(receive); }
+  void Complete();
   // For algorithms: memory that lasts until the next call.
   MutableBytes Scratch(size_t size);
+  Window& window() { return window_; }
+  // For algorithms: throws why another device of this process has left the collective.
+  [[noreturn]] void GiveUp();
 
   // Tells the peers that this device will send no more.
   void CloseLinks();
@@ -58,29 +66,26 @@ class Engine {
 
  private:
   struct Peer {
-    Peer(std::unique_ptr<Link> link, Account& own) : channel(std::move(link)), account(own) {}
+    Peer(std::unique_ptr<Link> link, Account& own)
+        : channel(std::move(link)), transport(channel.transport()), account(own) {}
+
+    bool is_in_memory() const {
+      return transport == Transport::kLocal || transport == Transport::kShm;
+    }
 
     Channel channel;
+    const Transport transport;
     Account& account;
-  };
-
-  // Transfers that take turns on one direction of one link.
-  template <typename T>
-  struct Line {
-    T* next;
-    T* end;
-    Peer* peer;  // Null until its link is open.
   };
 
   template <typename Work>
   void Perform(const Operation& operation, std::span<const Bytes> inputs, Work work);
   template <typename T>
-  void MakeLines(std::span<T> transfers, std::vector<Line<T>>& lines);
-  template <typename T>
-  bool Advance(std::vector<Line<T>>& lines);
+  bool Advance(Lines<T, Peer>& lines);
   bool Advance(Peer& peer, Send& send);
   bool Advance(Peer& peer, Receive& receive);
-  // It is put off until the first bytes are on their way, when the device would only be waiting.
+  // Through memory, a small collective puts it off until its first bytes are on their way, when the
+  // device would only be waiting.
   void RecordStart();
   void Conclude(Record::State state);
   Peer* FindPeer(int device);
@@ -95,20 +100,22 @@ class Engine {
 
   Spinner spinner_;
   unsigned transports_ = 0;
-  Time start_;
+  Time now_;  // The latest reading of the clock.
   bool is_recorded_ = false;
   bool keeps_accounts_ = true;
   bool is_charged_ = false;  // The accounts have read the clock since bytes last moved.
   std::optional<Error> launch_error_;
 
-  mutable std::mutex mutex_;  // Held to change what Status reads: these three.
+  mutable SpinLock mutex_;  // Held to change what Status reads: these three.
   const std::shared_ptr<History> history_;
   Accounts accounts_;
   std::map<int, Peer> peers_;
 
-  std::vector<Line<Send>> sending_;
-  std::vector<Line<Receive>> receiving_;
-  std::vector<std::byte> scratch_;
+  Lines<Send, Peer> sending_;
+  Lines<Receive, Peer> receiving_;
+  std::unique_ptr<std::byte[]> scratch_;
+  size_t scratch_size_ = 0;
+  Window window_;
 };
 
 }  // namespace weft

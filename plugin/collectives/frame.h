@@ -77,9 +77,10 @@ inline constexpr size_t kMaxLabel = 511;
 
 // See collectives/accounts.h.
 struct Stamp {
-  uint32_t ready = 0;  // On the sender's clock.
-  int16_t last = 0;    // A device.
-  int16_t unused = 0;
+  uint32_t ready = 0;          // On the sender's clock.
+  int16_t last = 0;            // A device.
+  bool is_on_arrival = false;  // It has no `ready`, but takes no time to come.
+  uint8_t unused = 0;
 };
 
 struct FrameHeader {

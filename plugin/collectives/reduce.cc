@@ -84,11 +84,17 @@ void Baseline(std::byte* out, const std::byte* a, const std::byte* b, size_t cou
 }
 
 #if defined(__x86_64__)
-// These loops are bound by memory, so AVX-512 would add only a lower clock. FMA is left out
-// because it would make a complex product depend on the order of its operands.
+// FMA is left out because it would make a complex product depend on the order of its operands.
 template <Reducer kOp, typename T>
 [[gnu::target("avx2")]] void Avx2(std::byte* out, const std::byte* a, const std::byte* b,
                                   size_t count) {
+  Loop<kOp, T>(out, a, b, count);
+}
+
+// A whole line in each load keeps twice as many on their way from the peer's cache.
+template <Reducer kOp, typename T>
+[[gnu::target("avx512f,avx512bw,avx512dq")]] void Avx512(std::byte* out, const std::byte* a,
+                                                         const std::byte* b, size_t count) {
   Loop<kOp, T>(out, a, b, count);
 }
 #endif
@@ -96,6 +102,10 @@ template <Reducer kOp, typename T>
 template <Reducer kOp, typename T>
 Kernel Best() {
 #if defined(__x86_64__)
+  // AVX-512 includes FMA. Processors from before its VBMI2 lower their clock for it.
+  if constexpr (std::is_arithmetic_v<T> || kOp == Reducer::kSum) {
+    if (__builtin_cpu_supports("avx512vbmi2")) return {Avx512<kOp, T>, sizeof(T)};
+  }
   if (__builtin_cpu_supports("avx2")) return {Avx2<kOp, T>, sizeof(T)};
 #endif
   return {Baseline<kOp, T>, sizeof(T)};

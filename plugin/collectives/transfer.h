@@ -9,13 +9,13 @@
 namespace weft {
 
 struct Transfer {
-  // Transfers with the same peer and direction go in order, and must stand next to each other.
   int peer = -1;
   size_t size = 0;
   // This one never gets more bytes done than `after` has. That is how a message is passed on while
   // it is still arriving, and how a buffer is overwritten while it is still being sent.
   const Transfer* after = nullptr;
 
+  Transfer* next = nullptr;  // With the same peer and direction.
   size_t done = 0;
   bool complete = false;  // An empty message is still a frame, so `done == size` isn't enough.
 
@@ -30,6 +30,8 @@ struct Send : Transfer {
       : Transfer{to, bytes.size(), follows}, data(bytes.data()) {}
 
   const std::byte* data;
+  // Whether the peer may read it in place, and so hold it up until that peer receives.
+  bool lends = true;
 };
 
 struct Receive : Transfer {

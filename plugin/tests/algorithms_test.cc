@@ -35,7 +35,8 @@ void CheckEverything(Cluster& cluster, const std::vector<int>& devices,
     const bool has_shares =
         kind == OpKind::kAllGather || kind == OpKind::kReduceScatter || kind == OpKind::kAllToAll;
     std::vector<size_t> sizes{0, kSmall};
-    std::vector<size_t> large{kChunk, kMaxFramePayload};  // kChunk is also the size of a ring.
+    std::vector<size_t> large{kChunk, kMaxFramePayload};  // kChunk is also all of a link's cells.
+    if (has_shares) sizes.push_back(4 << 10);             // An all-to-all is relayed up to here.
     if (kind == OpKind::kAllReduce) {
       if (count >= 8) sizes.push_back(kSmall * (count / 4));
       large.push_back(kChunk * count);
@@ -95,15 +96,22 @@ TEST_CASE("collectives on hosts with several devices") {
     CheckEverything(cluster, cluster.devices(), 2 << 20);
   }
   Cluster cluster({{1}, {2}});
-  constexpr size_t kTwoLevelSegment = 16 * kChunk;
-  CheckAround(cluster, OpKind::kAllReduce, cluster.devices(), {kTwoLevelSegment});
+  CheckAround(cluster, OpKind::kAllReduce, cluster.devices(), {kWave});
 }
 
-TEST_CASE("rings with more steps than one exchange holds" *
+TEST_CASE("rings of several waves" *
           doctest::skip(kBytesAreSlow || Network() == Transport::kRdma)) {
-  Cluster cluster({{1}, {1}, {1}});
-  CheckAround(cluster, OpKind::kAllReduce, cluster.devices(), {kStepsAtOnce / 4 * 3 * kChunk});
-  CheckAround(cluster, OpKind::kAllGather, cluster.devices(), {kStepsAtOnce / 2 * kChunk});
+  for (const Layout& layout : {Hosts(3), Layout{{2, 1}, {1}, {1, 1}}}) {
+    Cluster cluster(layout);
+    const std::vector<int> all = cluster.devices();
+    const size_t share = ShareOfWave(Group(all, 0, cluster.node(0).fabric()));
+    for (const OpKind kind : {OpKind::kAllGather, OpKind::kReduceScatter}) {
+      CheckAround(cluster, kind, all, {share, 4 * share});
+    }
+    for (const bool in_place : {false, true}) {
+      CheckCollective(cluster, OpKind::kAllReduce, all, 5 * kWave + 4, in_place);
+    }
+  }
 }
 
 TEST_CASE("permuted groups and subgroups") {

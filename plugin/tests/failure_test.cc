@@ -1,3 +1,5 @@
+#include <future>
+
 #include "tests/reference.h"
 
 namespace weft::test {
@@ -19,11 +21,11 @@ TEST_CASE("a launch that fails in the middle of a frame doesn't harm the next") 
     CheckCollective(cluster, OpKind::kAllReduce, {0, 1}, 8);
     for (const int failing : {0, 1}) {
       // More than any link holds, so the other device is stuck in a frame when the news comes.
-      const uint64_t before = cluster.LinksOf(1 - failing).at(0).bytes_sent;
+      const Engine& other = cluster.NodeOf(1 - failing).engine(1 - failing);
       const auto errors = cluster.Launch({0, 1}, [&](Engine& engine) {
         if (engine.device() != failing) return Sum(cluster, engine, {0, 1}, 16 << 20);
         const DeadlineCheck check_deadline = GiveUpAfter(30s);
-        for (; cluster.LinksOf(1 - failing).at(0).bytes_sent == before; check_deadline()) {
+        for (; !other.Status().current; check_deadline()) {
           std::this_thread::sleep_for(5ms);
         }
         throw Error(Code::kInternal, "a callback raised");
@@ -134,6 +136,47 @@ TEST_CASE("what a process sent before it left still arrives") {
 }
 
 TEST_SUITE_END();
+
+TEST_CASE("a failure at any moment gives devices that share buffers an error or the right result") {
+  Cluster cluster(Layout{{4}});
+  const std::vector<int> three{0, 1, 2};
+  constexpr size_t kSize = 3 << 16;
+  Buffer sum(kSize);
+  for (const int device : three) AddWords(sum, Noise(device, kSize));
+  for (int round = 0; round < (kBytesAreSlow ? 6 : 60); ++round) {
+    const auto errors = cluster.Launch(cluster.devices(), [&](Engine& engine) {
+      const int self = engine.device();
+      if (self == 3) {
+        std::this_thread::sleep_for(round * 30us);
+        throw Error(Code::kInternal, "oops");
+      }
+      for (;;) {
+        // They are freed when it fails, for a sanitizer to watch.
+        const Bytes own = Noise(self, kSize);
+        Buffer in(own.begin(), own.end()), out(kSize);
+        RunOne(engine, MakeOperation(cluster.node(0), OpKind::kAllReduce, three, self), in, out);
+        if (!Same(out, sum)) throw Error(Code::kInternal, "a wrong sum");
+        RunOne(engine, MakeOperation(cluster.node(0), OpKind::kPermute, three, self), in, out);
+        if (!Same(out, Noise((self + 2) % 3, kSize))) throw Error(Code::kInternal, "wrong bytes");
+      }
+    });
+    for (const std::string& error : errors) CHECK_MENTIONS(error, "oops");
+  }
+}
+
+TEST_CASE("a window admits visitors only while it is open, and closes only when they have left") {
+  Window window;
+  std::optional<Window::Opening> opening(std::in_place, window, nullptr);
+  const Window::Ticket ticket = opening->ticket();
+  std::optional<Window::Visit> visit(std::in_place, std::span(&ticket, 1));
+  CHECK(bool(*visit));
+  auto closing = std::async(std::launch::async, [&] { opening.reset(); });
+  CHECK(closing.wait_for(20ms) == std::future_status::timeout);
+  visit.reset();
+  closing.get();
+  const Window::Opening again(window, nullptr);
+  CHECK_FALSE(bool(Window::Visit({&ticket, 1})));
+}
 
 TEST_CASE("a timeout blames the device that never came, not a neighbour that waits for it") {
   Cluster cluster(Hosts(4), {.timeout = 1s});

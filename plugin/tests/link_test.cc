@@ -126,5 +126,38 @@ TEST_CASE("a peer that has gone is noticed in both directions, after its last da
 
 TEST_SUITE_END();
 
+TEST_CASE("a device reads what another of its process lends where it lies") {
+  auto [a, b] = MakeEnds(Transport::kLocal);
+  const Bytes head = Noise(1, 64), body = Noise(2, 1 << 20);
+  REQUIRE_EQ(a.link->Lend(head, body), head.size());
+  CheckArrives(b, head);
+  CHECK_EQ(a.link->Lend({}, body), 0);
+  CHECK_EQ(b.link->Peek().data(), body.data());
+  b.link->Consume(1000);
+  CHECK_EQ(a.link->Lend({}, body), 1000);
+}
+
+TEST_CASE("a loan that is recalled at any moment loses no byte, and repeats none") {
+  auto [a, b] = MakeEnds(Transport::kLocal);
+  const size_t size = 100'000, count = kBytesAreSlow ? 10 : 200;
+  auto reader = std::async(std::launch::async, [&] {
+    Buffer got(size * count);
+    b.Swap({}, got, 7001);
+    return got;
+  });
+  for (size_t i = 0; i < count; ++i) {
+    const Bytes next = Noise(0, size * count).subspan(i * size, size);
+    Buffer lent(next.begin(), next.end());
+    size_t taken = 0;
+    for (size_t tries = 0; tries <= i * i / 8 && taken < size; ++tries) {
+      taken += a.link->Lend({}, Bytes(lent).subspan(taken));
+    }
+    taken += a.link->Recall();
+    std::ranges::fill(lent, std::byte{0});
+    a.Swap(next.subspan(taken), {});
+  }
+  CHECK(Same(reader.get(), Noise(0, size * count)));
+}
+
 }  // namespace
 }  // namespace weft::test

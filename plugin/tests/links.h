@@ -4,7 +4,7 @@
 #include <future>
 
 #include "tests/reference.h"
-#include "transport/shm/ring_link.h"
+#include "transport/shm/memory_links.h"
 #include "transport/tcp/checked.h"
 #include "transport/tls.h"
 

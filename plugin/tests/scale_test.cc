@@ -27,22 +27,41 @@ TEST_CASE("an all-reduce on 64 hosts opens a logarithmic number of connections")
   for (const int device : cluster.devices()) CHECK_LE(cluster.LinksOf(device).size(), 6 + 2);
 }
 
-TEST_CASE("every collective is right on 64 devices") {
-  Cluster cluster(Hosts(8, {4, 4}));
-  CheckCollective(cluster, OpKind::kAllReduce, cluster.devices(), 3 * kSmall);
-  CHECK_LE(Outbound(cluster).first, 3 + 2);
-  for (const OpKind kind : {OpKind::kAllGather, OpKind::kReduceScatter, OpKind::kAllToAll,
-                            OpKind::kPermute, OpKind::kBroadcast}) {
-    CheckCollective(cluster, kind, cluster.devices(), 12);
+TEST_CASE("small collectives on 64 devices are right, and take few links from each") {
+  const Layout uneven{{9}, {1}, {7, 7}, {2}, {3, 1, 1}, {16}, {5}, {1}, {11}};
+  for (const Layout& layout : {Hosts(64), Hosts(8, {4, 4}), Hosts(2, {32}), Layout{{64}}, uneven}) {
+    Cluster cluster(layout);
+    for (const OpKind kind : {OpKind::kAllReduce, OpKind::kAllGather, OpKind::kReduceScatter,
+                              OpKind::kAllToAll, OpKind::kPermute, OpKind::kBroadcast}) {
+      CheckCollective(cluster, kind, cluster.devices(), 12);
+    }
+    for (const int device : cluster.devices()) CHECK_LE(cluster.LinksOf(device).size(), 18);
+    if (kBytesAreSlow) return;
   }
 }
 
-TEST_CASE("the bytes between hosts don't grow with the devices per host") {
-  constexpr size_t kSize = 6 * kSmall;
+TEST_CASE("only a host's leader calls other hosts") {
+  Cluster cluster(Hosts(8, {4, 4}));
+  CheckCollective(cluster, OpKind::kAllReduce, cluster.devices(), 3 * kSmall);
+  CHECK_LE(Outbound(cluster).first, 3 + 2);
+}
+
+TEST_CASE("no more bytes leave a host than must, however many devices it has") {
   for (const std::vector<int>& processes : {std::vector{1}, {2}, {1, 1}, {3, 2}}) {
     Cluster cluster(Hosts(3, processes));
-    CheckCollective(cluster, OpKind::kAllReduce, cluster.devices(), kSize);
-    CHECK_EQ(Outbound(cluster).second, 2 * kSize * (3 - 1) / 3);
+    const size_t own = cluster.devices().size() / 3;
+    const auto sent = [&](OpKind kind, size_t size) {
+      const uint64_t before = Outbound(cluster).second;
+      CheckCollective(cluster, kind, cluster.devices(), size);
+      return Outbound(cluster).second - before;
+    };
+    CHECK_EQ(sent(OpKind::kAllReduce, 6 * kSmall), 2 * 6 * kSmall * (3 - 1) / 3);
+    CHECK_EQ(sent(OpKind::kBroadcast, 2 * kSmall), 2 * kSmall);
+    for (const size_t size : {size_t{12}, 2 * kSmall}) {
+      CHECK_EQ(sent(OpKind::kAllGather, size), 2 * own * size);
+      CHECK_EQ(sent(OpKind::kReduceScatter, size), 2 * own * size);
+      CHECK_EQ(sent(OpKind::kAllToAll, size), 2 * own * own * size);
+    }
   }
 }
 

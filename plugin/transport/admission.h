@@ -18,7 +18,7 @@ namespace weft {
 
 // Peers whose number differs are refused when they join. Raise it with any change to a frame, to
 // shared memory's layout, or to the bytes that an algorithm sends: frames don't name the algorithm.
-inline constexpr uint16_t kProtocolVersion = 8;
+inline constexpr uint16_t kProtocolVersion = 9;
 
 // Two values derived from the job's secret: the caller proves one, and the listener the other.
 struct Keys {

@@ -1,7 +1,7 @@
 #include "transport/fabric.h"
 
 #include "base/log.h"
-#include "transport/shm/ring_link.h"
+#include "transport/shm/memory_links.h"
 
 namespace weft {
 namespace {

@@ -43,6 +43,7 @@ class Fabric {
 
   // Devices with the same number reach each other through memory.
   int Neighbourhood(int device) const;
+  bool IsLocal(int device) const { return topology_.is_local(device); }
 
   // The route's link, once. The lower device id calls the higher, which gets null until the call
   // has come, and is then woken. Throws LinkError if the peer can't be reached.

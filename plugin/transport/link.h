@@ -86,12 +86,18 @@ class Link {
 
   // Takes as much of `head` and then of `body` as fits now, and returns how many bytes that was.
   virtual size_t Send(Bytes head, Bytes body) = 0;
+  // As Send, but the peer may read `body` where it lies, and it counts as taken only as that
+  // happens. So the caller must go on lending the rest of it, unchanged, or else call Recall.
+  virtual size_t Lend(Bytes head, Bytes body) { return Send(head, body); }
+  // Ends a loan, and returns how many more of its bytes had been taken.
+  virtual size_t Recall() { return 0; }
   // Sends more of what it has accepted, and returns whether all of that is on its way.
   virtual bool Flush() { return true; }
   virtual bool flushed() const { return true; }
 
   // The next bytes that have arrived, in the link's own memory, so that a reduction can read them
   // in place. Empty if there are none. Throws LinkError once the peer is gone and all are consumed.
+  // Consume must follow at once if there are any, since a lender may be waiting for them.
   virtual Bytes Peek() = 0;
   virtual void Consume(size_t size) = 0;
   // Whether Peek has to copy the bytes anyway, so that Read costs no more.

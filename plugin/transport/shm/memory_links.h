@@ -1,4 +1,4 @@
-// Links through memory: a single-producer, single-consumer ring for each direction.
+// Links through memory.
 #pragma once
 
 #include <memory>
@@ -14,8 +14,8 @@ namespace weft {
 std::pair<std::unique_ptr<Link>, std::unique_ptr<Link>> MakeLocalLinks(
     std::shared_ptr<Waker> first, std::shared_ptr<Waker> second);
 
-// The two ends of a link between processes, over a connected, authenticated Unix socket. The rings
-// are in a memfd that is passed over it, so they have no name, take no room in /dev/shm and go when
+// The two ends of a link between processes, over a connected, authenticated Unix socket. Its memory
+// is a memfd that is passed over it, so it has no name, takes no room in /dev/shm and goes when
 // the processes do. The socket stays open as a doorbell, and to notice a dead peer.
 std::unique_ptr<Link> OfferShmLink(Fd socket);
 std::unique_ptr<Link> AcceptShmLink(Fd socket, const DeadlineCheck& check_deadline);
