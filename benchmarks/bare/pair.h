@@ -1,13 +1,11 @@
-// What the bare benchmarks share: two processes that mpirun started, and a way to time them.
+// What the bare benchmarks share: a job of two processes that mpirun started.
 #pragma once
 
+#define MPICH_SKIP_MPICXX
 #define OMPI_SKIP_MPICXX
 #include <mpi.h>
 #include <sys/socket.h>
 #include <unistd.h>
-
-#include <cstdio>
-#include <functional>
 
 #include "job/node.h"
 #include "transport/socket.h"
@@ -15,6 +13,13 @@
 namespace weft::bare {
 
 inline constexpr char kAddress[] = "127.0.0.1";
+
+// Each program has its own. `arguments` begin after the program's name.
+void Main(int rank, std::span<char*> arguments);
+
+inline Transport TransportNamed(std::string_view name) {
+  return name == "tcp" ? Transport::kTcp : Transport::kShm;
+}
 
 inline int Theirs(int mine, int rank) {
   int both[2];
@@ -46,7 +51,8 @@ inline void Swap(const Fd& socket, Bytes out, MutableBytes in) {
 class Pair {
  public:
   Pair(int rank, const Fabric::Options& options) : node_(Join(rank, options)) {
-    sum_.group = std::make_shared<Group>(clique_.devices, rank, node_->fabric());
+    operation_.group = std::make_shared<Group>(clique_.devices, rank, node_->fabric());
+    operation_.source = operation_.target = 1 - rank;
     (engine_ = &node_->engine(rank))->BeginLaunch(clique_, {});
   }
 
@@ -57,7 +63,9 @@ class Pair {
   }
 
   Engine& engine() { return *engine_; }
-  void AllReduce(Bytes in, MutableBytes out) { engine_->Run(sum_, {&in, 1}, {&out, 1}); }
+  // It is an all-reduce until this is called.
+  void Choose(OpKind kind) { operation_.label = Name(operation_.kind = kind); }
+  void Run(Bytes in, MutableBytes out) { engine_->Run(operation_, {&in, 1}, {&out, 1}); }
 
  private:
   static std::unique_ptr<Node> Join(int rank, const Fabric::Options& options) {
@@ -73,60 +81,8 @@ class Pair {
 
   const std::unique_ptr<Node> node_;
   const Clique clique_{{0, 1}, 1};
-  Operation sum_{OpKind::kAllReduce, Reducer::kSum, DType::kF32, 0, "all-reduce"};
+  Operation operation_{OpKind::kAllReduce, Reducer::kSum, DType::kF32, 0, "all-reduce"};
   Engine* engine_;
 };
-
-struct Side {
-  const char* name;
-  std::function<void(Bytes in, MutableBytes out)> step;
-  bool sums = true;  // Otherwise it only moves the bytes.
-};
-
-// As XLA's buffers are.
-inline std::span<float> Aligned(std::vector<float>& memory, size_t size) {
-  constexpr size_t kLine = 64;
-  memory.resize((size + kLine) / sizeof(float));
-  const size_t skip = -reinterpret_cast<uintptr_t>(memory.data()) % kLine;
-  return std::span(memory).subspan(skip / sizeof(float), size / sizeof(float));
-}
-
-// Seconds for a step, on the slower process.
-inline double Measure(const Side& side, Bytes in, MutableBytes out, int steps) {
-  side.step(in, out);
-  MPI_Barrier(MPI_COMM_WORLD);
-  const Time start = Clock::now();
-  for (int i = 0; i < steps; ++i) side.step(in, out);
-  double seconds = std::chrono::duration<double>(Clock::now() - start).count() / steps;
-  MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-  return seconds;
-}
-
-// Times the sides in turn, and prints a JSON object with each one's median seconds. A round lasts
-// about 20 ms on the first side.
-inline void Compare(int rank, std::span<const Side> sides, size_t size, int rounds) {
-  std::vector<float> memory[2];
-  const std::span operand = Aligned(memory[0], size), result = Aligned(memory[1], size);
-  std::ranges::fill(operand, rank + 1);
-  const Bytes in = std::as_bytes(operand);
-  const MutableBytes out = std::as_writable_bytes(result);
-  const int steps = std::max<int>(0.02 / Measure(sides[0], in, out, 10), 3);
-  std::vector<std::vector<double>> times(sides.size());
-  for (int round = 0; round < rounds; ++round) {
-    for (size_t i = 0; i < sides.size(); ++i) {
-      std::ranges::fill(result, 0);
-      times[i].push_back(Measure(sides[i], in, out, steps));
-      if (sides[i].sums && std::ranges::count(result, 3) != std::ssize(result)) {
-        throw Error(Code::kDataLoss, sides[i].name, " got a wrong sum");
-      }
-    }
-  }
-  if (rank != 0) return;
-  for (size_t i = 0; i < sides.size(); ++i) {
-    std::ranges::sort(times[i]);
-    std::printf("%s\"%s\": %g", i == 0 ? "{" : ", ", sides[i].name, times[i][rounds / 2]);
-  }
-  std::puts("}");
-}
 
 }  // namespace weft::bare

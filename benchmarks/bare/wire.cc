@@ -3,9 +3,10 @@
 //
 //   mpirun -n 2 wire SIZE...
 //
-// For each size it prints a JSON object with each side's median seconds.
+// For each size it prints a JSON object with each side's seconds in each round.
 #include <openssl/ssl.h>
 
+#include "compare.h"
 #include "pair.h"
 
 namespace weft::bare {
@@ -65,25 +66,19 @@ class BareTls {
   SSL* ssl_;
 };
 
+}  // namespace
+
 void Main(int rank, std::span<char*> sizes) {
   Pair unchecked(rank, {.forced = Transport::kTcp, .checksum = false});
   Pair checked(rank, {.forced = Transport::kTcp});
   Pair encrypted(rank, {.security = {.tls = true}, .forced = Transport::kTcp});
   BareTls bare(rank);
-  const Side sides[] = {{"no checksum", std::bind_front(&Pair::AllReduce, &unchecked)},
-                        {"checksum", std::bind_front(&Pair::AllReduce, &checked)},
-                        {"TLS", std::bind_front(&Pair::AllReduce, &encrypted)},
+  const Side sides[] = {{"no checksum", std::bind_front(&Pair::Run, &unchecked)},
+                        {"checksum", std::bind_front(&Pair::Run, &checked)},
+                        {"TLS", std::bind_front(&Pair::Run, &encrypted)},
                         {"OpenSSL", std::bind_front(&BareTls::Swap, &bare), false}};
-  for (const char* size : sizes) Compare(rank, sides, std::stoul(size), kRounds);
+  for (const char* size : sizes)
+    Compare(rank, sides, {OpKind::kAllReduce, std::stoul(size)}, kRounds);
 }
 
-}  // namespace
 }  // namespace weft::bare
-
-int main(int argc, char** argv) {
-  MPI_Init(&argc, &argv);
-  int rank;
-  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  weft::bare::Main(rank, {argv + 1, argv + argc});
-  return MPI_Finalize();
-}
