@@ -65,6 +65,7 @@ add_library(
   transport/resumer.cc
   transport/tcp/checked.cc
   transport/tcp/outbox.cc
+  transport/tcp/striped.cc
   transport/tcp/wire.cc
   transport/topology.cc)
 target_link_libraries(weft_core PUBLIC weft_options)

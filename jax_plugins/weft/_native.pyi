@@ -89,12 +89,20 @@ class Store:
     def get(self, key: str, timeout_ms: int, /) -> str: ...
     def put(self, key: str, value: str, /) -> None: ...
 
+class Interface:
+    def __init__(self, address: str, device: str, /) -> None: ...
+
+class Path:
+    def __init__(self, own: Interface, to: str, /) -> None: ...
+
 class Endpoint:
     tls: bool
     checksum: bool
     @property
     def rdma_reason(self) -> str: ...
-    def listen(self, address: str, first_port: int, last_port: int, unix_name: str, /) -> int: ...
+    def listen(
+        self, interfaces: Sequence[Interface], first_port: int, last_port: int, unix_name: str, /
+    ) -> int: ...
     def open_rdma(
         self,
         choice: str,
@@ -106,6 +114,8 @@ class Endpoint:
     ) -> str: ...
 
 class Process:
+    paths: Sequence[Path]
+    connections: int
     home: int
     absence: str
     def __init__(

@@ -14,6 +14,7 @@ from weft_coordinator import address
 from weft_coordinator.environment import given, switch
 
 MAX_LOCAL_DEVICES = 1024
+MAX_CONNECTIONS = 16  # kMostConnections, in plugin/transport/tcp/striped.h.
 MAX_TIMEOUT = 365 * 24 * 3600.0
 LOG_LEVELS = ("debug", "info", "warning", "error")
 # weft-run tells its processes their place through the first; the second is for test suites.
@@ -33,9 +34,12 @@ def _choice(*choices: str) -> Callable[[str], str]:
     return lambda text: choices[choices.index(text.lower())]
 
 
-def _device_count(text: str) -> int:
-    _require(1 <= int(text) <= MAX_LOCAL_DEVICES)
-    return int(text)
+def _count(most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        _require(1 <= int(text) <= most)
+        return int(text)
+
+    return parse
 
 
 def _seconds(text: str) -> float:
@@ -96,7 +100,7 @@ class Settings:
 
     platform: str = _setting("weft", _choice("weft", "driver"), "weft or driver")
     local_devices: int | None = _setting(
-        None, _device_count, f"a whole number from 1 to {MAX_LOCAL_DEVICES}"
+        None, _count(MAX_LOCAL_DEVICES), f"a whole number from 1 to {MAX_LOCAL_DEVICES}"
     )
     driver: str | None = _setting(None, str)
     driver_options: Mapping[str, OptionValue] | None = _setting(
@@ -110,6 +114,9 @@ class Settings:
         "auto", _choice("auto", "shm", "tcp", "rdma"), "auto, shm, tcp or rdma"
     )
     interface: str | None = _setting(None, str)
+    connections: int | None = _setting(
+        None, _count(MAX_CONNECTIONS), f"a whole number from 1 to {MAX_CONNECTIONS}"
+    )
     ports: tuple[int, int] = _setting((0, 0), _ports, "a range of ports, such as 41000-41100")
     rdma_device: str = _setting("", _rdma_device, "name[:port[:gid]], such as mlx5_0:1:3")
     rdma_traffic_class: int = _setting(0, _up_to(255), "a whole number from 0 to 255")

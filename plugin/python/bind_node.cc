@@ -123,14 +123,17 @@ void BindNode(nb::module_& module) {
       WithoutGil());
 
   module.def("load_tls", &LoadTls);
+  nb::class_<Interface>(module, "Interface").def(nb::init<std::string, std::string>());
+  nb::class_<Path>(module, "Path").def(nb::init<Interface, std::string>());
   nb::class_<Endpoint>(module, "Endpoint")
       .def(nb::init<>())
       .def_rw("tls", &Endpoint::tls)
       .def_rw("checksum", &Endpoint::checksum)
       .def("listen",
-           [](Endpoint& self, const std::string& address, int first_port, int last_port,
-              const std::string& unix_name) {
-             self.listener = std::make_unique<Listener>(address, first_port, last_port, unix_name);
+           [](Endpoint& self, const std::vector<Interface>& interfaces, int first_port,
+              int last_port, const std::string& unix_name) {
+             self.listener =
+                 std::make_unique<Listener>(interfaces, first_port, last_port, unix_name);
              return self.listener->port();
            })
       .def_prop_ro("rdma_reason",
@@ -152,6 +155,8 @@ void BindNode(nb::module_& module) {
               int machine, bool has_rdma, int num_devices) {
              new (self) Process{host, address, port, unix_name, machine, has_rdma, num_devices};
            })
+      .def_rw("paths", &Process::paths)
+      .def_rw("connections", &Process::connections)
       .def_rw("home", &Process::home)
       .def_rw("absence", &Process::absence);
 

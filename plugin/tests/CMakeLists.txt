@@ -28,6 +28,7 @@ add_executable(
   runtime_test.cc
   scale_test.cc
   status_test.cc
+  striped_test.cc
   wire_test.cc
   listener_test.cc)
 target_link_libraries(weft_tests PRIVATE weft_runtime doctest::doctest)

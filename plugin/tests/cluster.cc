@@ -87,6 +87,7 @@ Cluster::Cluster(const Layout& layout, const ClusterOptions& options) {
       }
       processes.push_back(
           {Cat("host-", host), TestAddress(), port, name, host, ports.back() != nullptr, devices});
+      processes.back().connections = options.connections;
     }
   }
   if (processes.size() == 1) listeners[0].reset();

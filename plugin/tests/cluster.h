@@ -50,6 +50,7 @@ struct ClusterOptions {
   std::function<std::shared_ptr<RdmaPort>(int process)> rdma = [](int) { return OpenTestPort(); };
   bool tls = false;
   bool relays = false;  // One stands in front of each process's port.
+  int connections = 1;  // The most that a TCP link has.
 };
 
 class Cluster {

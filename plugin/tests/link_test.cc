@@ -15,6 +15,13 @@ void ForEachTransport(const std::function<void(End&, End&)>& body) {
     auto [a, b] = MakeTlsEnds();
     body(a, b);
   }
+  for (const bool tls : {false, true}) {
+    if (Network() != Transport::kTcp || (tls && !HasTls())) continue;
+    INFO("striped, tls = ", tls);
+    StripedEnds ends(tls);
+    ends.Connect(1);
+    body(ends.caller, ends.called);
+  }
 }
 
 struct Filled {

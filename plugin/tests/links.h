@@ -6,6 +6,7 @@
 #include "tests/reference.h"
 #include "transport/shm/ring_link.h"
 #include "transport/tcp/checked.h"
+#include "transport/tcp/striped.h"
 #include "transport/tls.h"
 
 namespace weft::test {
@@ -57,15 +58,46 @@ inline ConnectionPtr Settled(ConnectionPtr connection) {
   return connection;
 }
 
-inline std::pair<End, End> MakeTlsEnds(uint64_t records_per_key = kRecordsPerKey) {
+inline std::pair<ConnectionPtr, ConnectionPtr> MakeConnections(
+    bool tls, uint64_t records_per_key = kRecordsPerKey) {
   std::pair<Fd, Fd> sockets = ConnectedSockets();
   const auto connect = [&](Fd& socket, bool calling) {
-    return Settled(MakeTlsConnection(std::move(socket), {}, calling, records_per_key));
+    return Settled(tls ? MakeTlsConnection(std::move(socket), {}, calling, records_per_key)
+                       : MakeCheckedConnection(std::move(socket)));
   };
   auto other = std::async(std::launch::async, [&] { return connect(sockets.second, false); });
-  End caller{connect(sockets.first, true)};
-  return {std::move(caller), End{other.get()}};
+  ConnectionPtr caller = connect(sockets.first, true);
+  return {std::move(caller), other.get()};
 }
+
+inline std::pair<End, End> MakeTlsEnds(uint64_t records_per_key = kRecordsPerKey) {
+  auto [caller, called] = MakeConnections(true, records_per_key);
+  return {End{std::move(caller)}, End{std::move(called)}};
+}
+
+// A striped link, whose further connections the test makes.
+struct StripedEnds {
+  explicit StripedEnds(bool with_tls = false) : tls(with_tls) {
+    auto [first, second] = MakeConnections(tls);
+    caller.link = MakeStripedLink(std::move(first), at_caller, [this] { ++requests; });
+    called.link = MakeStripedLink(std::move(second), at_called, nullptr);
+  }
+
+  // Returns the caller's wire.
+  std::shared_ptr<Wire> Connect(int index) {
+    auto [first, second] = MakeConnections(tls);
+    const std::shared_ptr<Wire> wire = first->wire();
+    at_caller->Add(index, {std::move(first)});
+    at_called->Add(index, {std::move(second)});
+    return wire;
+  }
+
+  const bool tls;
+  const std::shared_ptr<Arrivals> at_caller = std::make_shared<Arrivals>(),
+                                  at_called = std::make_shared<Arrivals>();
+  End caller, called;
+  int requests = 0;
+};
 
 inline std::unique_ptr<Link> MakeNetworkLink(Transport transport, Fd socket) {
   ConnectionPtr connection = Settled(MakeCheckedConnection(std::move(socket)));

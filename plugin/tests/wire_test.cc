@@ -13,8 +13,11 @@ namespace {
 // Each with a relay in front of it.
 class Relayed : public Cluster {
  public:
-  explicit Relayed(bool tls, int hosts = 2)
-      : Cluster(Hosts(hosts), {.rdma = [](int) { return nullptr; }, .tls = tls, .relays = true}) {}
+  explicit Relayed(bool tls, int hosts = 2, int connections = 1)
+      : Cluster(Hosts(hosts), {.rdma = [](int) { return nullptr; },
+                               .tls = tls,
+                               .relays = true,
+                               .connections = connections}) {}
 
   // Each device's error. A sum that is wrong fails the test.
   std::vector<std::string> Sum(size_t size) {
@@ -74,6 +77,38 @@ TEST_CASE("a bit that is flipped anywhere on a link fails the launch, and names 
       CHECK_MENTIONS(job.AwaitFailure(1 - receiver), "was damaged on their TCP link");
     }
   });
+}
+
+// Sums until the link's further connections have all carried data from process 0.
+void Widen(Relayed& job, int connections) {
+  for (int index = 0; index < connections; ++index) {
+    for (const DeadlineCheck check = GiveUpAfter(30s);
+         job.relay(1).Seen({index, true}).size() < 10'000; check()) {
+      CheckNoErrors(job.Sum(600'000));
+    }
+  }
+}
+
+TEST_CASE("a bit that is flipped on any of a link's connections fails the launch") {
+  ForClearAndTls([](bool tls) {
+    for (const int connection : {0, 1, 2}) {
+      Relayed job(tls, 2, 3);
+      Widen(job, 3);
+      const Relay::Flow flow{connection, true};
+      job.relay(1).Meddle(Flip(flow, job.relay(1).Seen(flow).size() + 1000, 0));
+      std::string error;
+      for (int round = 0; round < 50 && error.empty(); ++round) error = job.Sum(600'000)[1];
+      CHECK_MENTIONS(error, "was damaged on their TCP link");
+    }
+  });
+}
+
+TEST_CASE("a link whose further connections are refused goes on with one") {
+  Relayed job(false, 2, 4);
+  CheckNoErrors(job.Sum(8));
+  job.relay(1).Close();
+  for (int round = 0; round < 3; ++round) CheckNoErrors(job.Sum(600'000));
+  CHECK_EQ(job.relay(1).connections(), 1);
 }
 
 TEST_CASE("a TLS record whose size has grown is not waited for") {
@@ -227,8 +262,12 @@ TEST_CASE("what a reset has swallowed is sent again, though its sender has moved
 }
 
 TEST_CASE("connections that are cut at random in the middle of collectives lose nothing") {
-  ForClearAndTls([](bool tls) {
-    Cluster cluster(Hosts(3), {.rdma = [](int) { return nullptr; }, .tls = tls});
+  int connections = 1;
+  SUBCASE("one on each link") {}
+  SUBCASE("several") { connections = 3; }
+  ForClearAndTls([&](bool tls) {
+    Cluster cluster(Hosts(3),
+                    {.rdma = [](int) { return nullptr; }, .tls = tls, .connections = connections});
     CheckCollective(cluster, OpKind::kAllToAll, cluster.devices(), 8);
     std::set<int> ports;
     for (const int process : {0, 1, 2}) ports.insert(cluster.topology().process(process).port);

@@ -49,9 +49,11 @@ struct Hello {
   int16_t to = 0;
   uint32_t epoch = 0;  // The membership that the call belongs to.
   int32_t lane = 0;
-  Nonce nonce{};  // It also names the connection, should that have to be resumed.
+  uint16_t stripe = 0;  // Which of a link's connections.
+  uint16_t path = 0;    // Which of the paths between the two processes it takes.
+  Nonce nonce{};        // It also names the connection, should that have to be resumed.
 };
-static_assert(sizeof(Hello) == 36);
+static_assert(sizeof(Hello) == 40);
 
 // Calls `connect`, and says `hello`, whose nonce it chooses. Throws LinkError.
 ConnectionPtr Call(const std::function<Fd()>& connect, Hello& hello, const Security& security,

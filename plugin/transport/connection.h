@@ -1,5 +1,6 @@
 // A socket's bytes, checked or encrypted. It is the TCP link, and it carries all else that the
 // processes of a job say to each other. No byte is given out before it has passed its check.
+// Send takes all of a `head` of up to 8 KiB, or nothing.
 #pragma once
 
 #include <memory>

@@ -13,6 +13,8 @@ constexpr Duration kShortestConnectLimit = 2s;
 constexpr Duration kCallAgain = 10ms;
 // For the answering end of an RDMA link.
 constexpr Duration kSetUpLimit = 30s;
+// For a link's further connection, which it can do without.
+constexpr Duration kStripeLimit = 10s;
 
 }  // namespace
 
@@ -21,7 +23,8 @@ Fabric::Fabric(const Topology& topology, Options options, Duration timeout)
       options_(std::move(options)),
       connect_limit_(std::clamp(timeout, kShortestConnectLimit, kConnectLimit)),
       resumer_(topology, options_.security, [this](const Hello& hello, const LinkError& error) {
-        if (const auto route = RouteOf(hello)) Deliver(*route, {}, std::make_exception_ptr(error));
+        const std::optional<Route> route = RouteOf(hello);
+        if (route && hello.stripe == 0) Deliver(*route, {}, std::make_exception_ptr(error));
       }) {}
 
 Fabric::~Fabric() {
@@ -80,10 +83,7 @@ std::unique_ptr<Link> Fabric::Open(Route route, const DeadlineCheck& check_deadl
     Deliver({route.remote, route.local, route.lane}, std::move(theirs), nullptr);
     return std::move(mine);
   }
-  const Hello hello{.transport = transport,
-                    .from = static_cast<int16_t>(route.local),
-                    .to = static_cast<int16_t>(route.remote),
-                    .lane = route.lane};
+  const Hello hello = HelloFor(route, transport);
   std::unique_ptr<Link> link =
       SetUp(route, transport, CallProcess(process, hello, check_deadline), check_deadline);
   Log(LogLevel::kInfo, "device ", route.local, " reaches ", topology_.DescribeDevice(route.remote),
@@ -92,9 +92,17 @@ std::unique_ptr<Link> Fabric::Open(Route route, const DeadlineCheck& check_deadl
   return link;
 }
 
+Hello Fabric::HelloFor(Route route, Transport transport) const {
+  return {.transport = transport,
+          .from = static_cast<int16_t>(route.local),
+          .to = static_cast<int16_t>(route.remote),
+          .lane = route.lane};
+}
+
 ConnectionPtr Fabric::CallProcess(int process, Hello hello, const DeadlineCheck& check_deadline) {
   hello.epoch = topology_.epoch();
   const Process& peer = topology_.process(process);
+  const Path path = peer.path(hello.path);
   const auto connect = [&] {
     if (hello.transport == Transport::kShm) return ConnectUnix(peer.unix_name, check_deadline);
     const DeadlineCheck limit = GiveUpAfter(connect_limit_);
@@ -102,10 +110,10 @@ ConnectionPtr Fabric::CallProcess(int process, Hello hello, const DeadlineCheck&
     const Time patience = Clock::now() + (hello.purpose == Purpose::kLink ? kResumeLimit : 0s);
     for (;; check_deadline()) {
       try {
-        return ConnectTcp(peer.address, peer.port, [&] { check_deadline(), limit(); });
+        return ConnectTcp(path.to, peer.port, [&] { check_deadline(), limit(); }, path.from);
       } catch (const LinkError& error) {
         if (error.kind() != LinkError::Kind::kRefused || Clock::now() >= patience) {
-          throw LinkError(error.kind(), error.what(), " on port ", peer.port, " of ", peer.address,
+          throw LinkError(error.kind(), error.what(), " on port ", peer.port, " of ", path.to,
                           ". If a firewall is in the way, open a range of ports and give it as "
                           "WEFT_PORTS; if that is the wrong network, set WEFT_INTERFACE");
         }
@@ -141,6 +149,7 @@ void Fabric::Answer(const Hello& hello, ConnectionPtr connection) {
     throw Error(Code::kInvalidArgument, "a call from device ", hello.from, " to device ", hello.to);
   }
   Keep(*connection, hello, topology_.owner(hello.from), false);
+  if (hello.stripe != 0) return AddStripe(*route, hello, std::move(connection));
   if (hello.transport != Transport::kRdma) {
     return SetUpAnswered(*route, hello.transport, std::move(connection));
   }
@@ -182,7 +191,63 @@ std::unique_ptr<Link> Fabric::SetUp(Route route, Transport transport, Connection
     }
   }
   if (!options_.checksum) connection->SkipChecksums();
-  return connection;
+  if (topology_.process(topology_.owner(route.remote)).connections == 1) return connection;
+  std::function<void()> call_others;
+  if (route.local < route.remote) {
+    call_others = [=, this] {
+      try {
+        crew_.Start([=, this] { CallStripes(route); });
+      } catch (const std::system_error&) {
+        // There is no thread to be had, and one connection will do.
+      }
+    };
+  }
+  return MakeStripedLink(std::move(connection), ArrivalsOf(route), std::move(call_others));
+}
+
+std::shared_ptr<Arrivals> Fabric::ArrivalsOf(Route route) {
+  std::lock_guard lock(mutex_);
+  std::shared_ptr<Arrivals>& arrivals = stripes_[route];
+  if (!arrivals) arrivals = std::make_shared<Arrivals>();
+  return arrivals;
+}
+
+void Fabric::CallStripes(Route route) {
+  const int process = topology_.owner(route.remote);
+  const Process& peer = topology_.process(process);
+  Hello hello = HelloFor(route, Transport::kTcp);
+  const auto call = [&](int path) {
+    hello.path = path;
+    const DeadlineCheck limit = GiveUpAfter(kStripeLimit);
+    return CallProcess(process, hello, [&] { crew_.CheckRunning(), limit(); });
+  };
+  for (hello.stripe = 1; hello.stripe < peer.connections; ++hello.stripe) {
+    int path = hello.stripe % std::max<size_t>(peer.paths.size(), 1);
+    if (std::lock_guard lock(mutex_); closed_paths_.contains({process, path})) path = 0;
+    ConnectionPtr connection;
+    try {
+      connection = call(path);
+    } catch (const LinkError& error) {
+      if (path == 0) throw;
+      connection = call(0);  // If this fails too, the path is not to blame.
+      Log(explained_closed_path_.exchange(true) ? LogLevel::kInfo : LogLevel::kWarning,
+          "not using the network ", peer.path(path).Describe(), ", since ",
+          topology_.DescribeProcess(process), " ", error.what(), ".");
+      std::lock_guard lock(mutex_);
+      closed_paths_.insert({process, path});
+    }
+    AddStripe(route, hello, std::move(connection));
+  }
+  Log(LogLevel::kInfo, "device ", route.local, " has ", peer.connections, " connections to ",
+      topology_.DescribeDevice(route.remote));
+}
+
+void Fabric::AddStripe(Route route, const Hello& hello, ConnectionPtr connection) {
+  connection->wire()->SetWaker(WakerOf(route.local, route.lane));
+  if (!options_.checksum) connection->SkipChecksums();
+  const Path path = topology_.process(topology_.owner(route.remote)).path(hello.path);
+  ArrivalsOf(route)->Add(hello.stripe,
+                         {std::move(connection), hello.path == 0 ? "" : path.Describe()});
 }
 
 void Fabric::Deliver(Route route, std::unique_ptr<Link> link, std::exception_ptr error) {

@@ -6,12 +6,14 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <tuple>
 
 #include "base/crew.h"
 #include "transport/admission.h"
 #include "transport/rdma.h"
 #include "transport/resumer.h"
+#include "transport/tcp/striped.h"
 #include "transport/topology.h"
 
 namespace weft {
@@ -65,16 +67,23 @@ class Fabric {
   std::unique_ptr<Link> SetUp(Route route, Transport transport, ConnectionPtr connection,
                               const DeadlineCheck& check_deadline);
   void SetUpAnswered(Route route, Transport transport, ConnectionPtr connection);
+  Hello HelloFor(Route route, Transport transport) const;
+  std::shared_ptr<Arrivals> ArrivalsOf(Route route);
+  // Opens a TCP link's further connections. It waits for the peer.
+  void CallStripes(Route route);
+  void AddStripe(Route route, const Hello& hello, ConnectionPtr connection);
   void Deliver(Route route, std::unique_ptr<Link> link, std::exception_ptr error);
 
   const Topology& topology_;
   const Options options_;
   const Duration connect_limit_;
-  std::atomic<bool> explained_fallback_{false};
+  std::atomic<bool> explained_fallback_{false}, explained_closed_path_{false};
 
   std::mutex mutex_;
   std::map<std::pair<int, int>, std::shared_ptr<Waker>> wakers_;
   std::map<Route, std::pair<std::unique_ptr<Link>, std::exception_ptr>> arrived_;
+  std::map<Route, std::shared_ptr<Arrivals>> stripes_;
+  std::set<std::pair<int, int>> closed_paths_;  // A process, and one of the paths to it.
 
   Resumer resumer_;
   Crew crew_{"weft-set-up"};

@@ -18,9 +18,9 @@ constexpr size_t kMostCallers = 8192 + kMostStrangers;
 
 }  // namespace
 
-Listener::Listener(const std::string& address, int first_port, int last_port,
+Listener::Listener(std::span<const Interface> interfaces, int first_port, int last_port,
                    const std::string& unix_name)
-    : tcp_(ListenTcp(address, first_port, last_port)),
+    : tcp_(ListenTcp(interfaces, first_port, last_port)),
       unix_(unix_name.empty() ? Fd() : ListenUnix(unix_name)) {}
 
 Listener::~Listener() {
@@ -37,19 +37,22 @@ void Listener::Start(const Security& security, Handler handler) {
 void Listener::Run() {
   std::vector<pollfd> fds;
   for (;;) {
-    fds = {{stop_.fd(), POLLIN, 0}, {tcp_.get(), POLLIN, 0}, {unix_.get(), POLLIN, 0}};
+    fds = {{stop_.fd(), POLLIN, 0}, {unix_.get(), POLLIN, 0}};
+    for (const Fd& socket : tcp_) fds.push_back({socket.get(), POLLIN, 0});
     for (const Caller& caller : callers_) fds.push_back(caller.applicant.Watch());
     poll(fds.data(), fds.size(), callers_.empty() ? -1 : 1000);
     if (fds[0].revents != 0) return;
     auto caller = callers_.begin();
-    for (const pollfd& entry : std::span(fds).subspan(3)) {
+    for (const pollfd& entry : std::span(fds).subspan(2 + tcp_.size())) {
       const bool done =
           (entry.revents != 0 && Serve(caller->applicant)) || Clock::now() > caller->deadline;
       caller = done ? callers_.erase(caller) : std::next(caller);
     }
     try {
-      if (fds[1].revents != 0) Accept(tcp_, false);
-      if (fds[2].revents != 0) Accept(unix_, true);
+      for (size_t i = 0; i < tcp_.size(); ++i) {
+        if (fds[2 + i].revents != 0) Accept(tcp_[i], false);
+      }
+      if (fds[1].revents != 0) Accept(unix_, true);
     } catch (...) {
       Log(LogLevel::kWarning, "cannot accept a peer's connection: ", CurrentError().what());
     }

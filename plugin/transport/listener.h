@@ -14,11 +14,15 @@ class Listener {
   // It holds up every other caller, so it must not wait for a peer.
   using Handler = std::function<void(const Hello&, ConnectionPtr)>;
 
-  // Listens on `address`, and on a Unix socket named `unix_name` unless that is empty.
-  Listener(const std::string& address, int first_port, int last_port, const std::string& unix_name);
+  // Listens on one port of all `interfaces`, and on a Unix socket named `unix_name` unless that is
+  // empty.
+  Listener(std::span<const Interface> interfaces, int first_port, int last_port,
+           const std::string& unix_name);
+  Listener(const std::string& address, int first_port, int last_port, const std::string& unix_name)
+      : Listener(std::vector<Interface>{{address}}, first_port, last_port, unix_name) {}
   ~Listener();
 
-  int port() const { return LocalPort(tcp_); }
+  int port() const { return LocalPort(tcp_[0]); }
 
   // Starts a thread that hands each admitted connection to `handler`. Callers that came earlier
   // have waited in the listen queue.
@@ -35,7 +39,7 @@ class Listener {
   // Returns true when there is no more to do for it.
   bool Serve(Applicant& applicant);
 
-  Fd tcp_;
+  std::vector<Fd> tcp_;
   Fd unix_;
   Waker stop_;
   Security security_;

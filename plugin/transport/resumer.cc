@@ -121,7 +121,8 @@ void Resumer::Mend(const Kept& kept, const LinkError& fault) {
     std::string obstacle = "did not take it up";
     try {
       // A port that accepts has a process behind it, though that may be frozen for now.
-      const ConnectionPtr connection = CallPeer(kept, Limit(kSilenceLimit));
+      const bool may_detour = !persists || Clock::now() > deadline - kResumeLimit / 2;
+      const ConnectionPtr connection = CallPeer(kept, may_detour, Limit(kSilenceLimit));
       has_answered = true;
       beaten = Offer(kept, *connection, beaten);
     } catch (...) {
@@ -145,11 +146,26 @@ void Resumer::Mend(const Kept& kept, const LinkError& fault) {
   }
 }
 
-ConnectionPtr Resumer::CallPeer(const Kept& kept, const DeadlineCheck& check_deadline) const {
+ConnectionPtr Resumer::CallPeer(const Kept& kept, bool may_detour,
+                                const DeadlineCheck& check_deadline) {
   const Process& peer = topology_.process(kept.process);
-  Hello hello{.purpose = Purpose::kResume, .epoch = kept.hello.epoch};
-  return Call([&] { return ConnectTcp(peer.address, peer.port, Limit(kCallLimit)); }, hello,
-              security_, check_deadline);
+  const auto call = [&](const Path& path) {
+    Hello hello{.purpose = Purpose::kResume, .epoch = kept.hello.epoch};
+    return Call([&] { return ConnectTcp(path.to, peer.port, Limit(kCallLimit), path.from); }, hello,
+                security_, check_deadline);
+  };
+  const Path own = peer.path(kept.hello.path);
+  try {
+    return call(own);
+  } catch (const LinkError& error) {
+    if (kept.hello.path == 0 || !may_detour) throw;
+    ConnectionPtr connection = call(peer.path(0));
+    Log(has_warned_of_detour_.exchange(true) ? LogLevel::kInfo : LogLevel::kWarning, "the network ",
+        own.Describe(), " has failed: ", topology_.DescribeProcess(kept.process), " ", error.what(),
+        " there. Its connections move to ", peer.path(0).to,
+        ", so large collectives may be slower. Check those interfaces.");
+    return connection;
+  }
 }
 
 uint64_t Resumer::Offer(const Kept& kept, Connection& connection, uint64_t beaten) {
@@ -171,7 +187,7 @@ uint64_t Resumer::Offer(const Kept& kept, Connection& connection, uint64_t beate
 
 void Resumer::Ask(const Kept& kept, uint64_t question) {
   const DeadlineCheck check_deadline = Limit(kResumeLimit);
-  const ConnectionPtr connection = CallPeer(kept, check_deadline);
+  const ConnectionPtr connection = CallPeer(kept, true, check_deadline);
   connection->SendAll(BytesOf(Request{.hello = kept.hello}), check_deadline);
   Reply reply;
   connection->ReceiveAll(MutableBytesOf(reply), check_deadline);

@@ -56,13 +56,14 @@ class Resumer {
   void Consider(Connection& connection);
   void Conclude(const Kept& kept, Connection& connection, const Wire::Progress& mine,
                 const Wire::Progress& theirs);
-  ConnectionPtr CallPeer(const Kept& kept, const DeadlineCheck& check_deadline) const;
+  // With `may_detour`, it takes the first path if the connection's own is closed.
+  ConnectionPtr CallPeer(const Kept& kept, bool may_detour, const DeadlineCheck& check_deadline);
   DeadlineCheck Limit(Duration limit) const;
 
   const Topology& topology_;
   const Security security_;
   const Orphan on_orphan_;
-  std::atomic<bool> has_warned_{false};
+  std::atomic<bool> has_warned_{false}, has_warned_of_detour_{false};
   std::atomic<bool> stopping_{false};
 
   std::mutex mutex_;

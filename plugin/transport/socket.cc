@@ -20,6 +20,7 @@ namespace {
 
 constexpr int kFlags = SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC;
 constexpr int kPollMs = 100;
+constexpr int kPortsToTry = 64;
 
 struct Address {
   sockaddr_storage storage{};
@@ -52,6 +53,24 @@ Address AbstractAddress(const std::string& name) {
 
 void SetOption(const Fd& socket, int level, int name, int value) {
   setsockopt(socket.get(), level, name, &value, sizeof(value));
+}
+
+// Before Linux 5.7 only root may choose a device, and the routing table then does.
+bool Bind(const Fd& socket, const Interface& interface, const Address& address) {
+  if (const std::string& device = interface.device; !device.empty()) {
+    setsockopt(socket.get(), SOL_SOCKET, SO_BINDTODEVICE, device.data(), device.size());
+  }
+  return bind(socket.get(), address.get(), address.size) == 0;
+}
+
+Fd ListenIfFree(const Interface& interface, int port) {
+  const Address address = ParseAddress(interface.address, port);
+  Fd listener(socket(address.get()->sa_family, kFlags, 0), "a socket");
+  SetOption(listener, SOL_SOCKET, SO_REUSEADDR, 1);
+  if (Bind(listener, interface, address) && listen(listener.get(), SOMAXCONN) == 0) return listener;
+  if (errno == EADDRINUSE) return {};
+  throw Error(Code::kUnavailable, "cannot listen on ", JoinHostPort(interface.address, port), ": ",
+              ErrnoText(errno), ". Check WEFT_INTERFACE and WEFT_PORTS.");
 }
 
 void Await(const Fd& socket, short events, const DeadlineCheck& check_deadline) {
@@ -112,22 +131,27 @@ std::string JoinHostPort(const std::string& address, int port) {
                                                 : Cat("[", address, "]:", port);
 }
 
-Fd ListenTcp(const std::string& text, int first_port, int last_port) {
-  for (int port = first_port; port <= last_port; ++port) {
-    const Address address = ParseAddress(text, port);
-    Fd listener(socket(address.get()->sa_family, kFlags, 0), "a socket");
-    SetOption(listener, SOL_SOCKET, SO_REUSEADDR, 1);
-    if (bind(listener.get(), address.get(), address.size) == 0 &&
-        listen(listener.get(), SOMAXCONN) == 0) {
-      return listener;
+std::vector<Fd> ListenTcp(std::span<const Interface> interfaces, int first_port, int last_port) {
+  // The port that the kernel picks for one address may be taken on another.
+  const int tries = first_port == 0 ? kPortsToTry : last_port - first_port + 1;
+  for (int i = 0; i < tries; ++i) {
+    std::vector<Fd> listeners;
+    int port = first_port == 0 ? 0 : first_port + i;
+    for (const Interface& interface : interfaces) {
+      Fd listener = ListenIfFree(interface, port);
+      if (!listener) break;
+      port = LocalPort(listeners.emplace_back(std::move(listener)));
     }
-    if (errno != EADDRINUSE) {
-      throw Error(Code::kUnavailable, "cannot listen on ", JoinHostPort(text, port), ": ",
-                  ErrnoText(errno), ". Check WEFT_INTERFACE and WEFT_PORTS.");
-    }
+    if (listeners.size() == interfaces.size()) return listeners;
   }
-  throw Error(Code::kUnavailable, "every port from ", first_port, " to ", last_port, " on ", text,
+  throw Error(Code::kUnavailable, "every port from ", first_port, " to ", last_port, " on ",
+              interfaces[0].address, interfaces.size() > 1 ? " or another of WEFT_INTERFACE" : "",
               " is in use. Widen WEFT_PORTS: each process needs one port, and process 0 two.");
+}
+
+Fd ListenTcp(const std::string& address, int first_port, int last_port) {
+  const Interface interface{address};
+  return std::move(ListenTcp({&interface, 1}, first_port, last_port)[0]);
 }
 
 int LocalPort(const Fd& socket) {
@@ -137,9 +161,16 @@ int LocalPort(const Fd& socket) {
   return ntohs(address.sin6_port);
 }
 
-Fd ConnectTcp(const std::string& text, int port, const DeadlineCheck& check_deadline) {
+Fd ConnectTcp(const std::string& text, int port, const DeadlineCheck& check_deadline,
+              const Interface& from) {
   const Address address = ParseAddress(text, port);
   Fd connection(socket(address.get()->sa_family, kFlags, 0), "a socket");
+  if (!from.address.empty()) {
+    SetOption(connection, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1);
+    if (!Bind(connection, from, ParseAddress(from.address, 0))) {
+      ThrowErrno("cannot be called from this interface", errno);
+    }
+  }
   int error = connect(connection.get(), address.get(), address.size) == 0 ? 0 : errno;
   if (error == EINPROGRESS) {
     Await(connection, POLLOUT, check_deadline);

@@ -4,6 +4,7 @@
 #include <functional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "base/types.h"
 #include "transport/fd.h"
@@ -22,10 +23,20 @@ inline constexpr Duration kSilenceLimit = 45s;
 // "10.0.0.7:41822" or "[fd00::7]:41822".
 std::string JoinHostPort(const std::string& address, int port);
 
-// Listens on the numeric `address`, on the first free port in [first_port, last_port]; 0 is any.
+// One of this host's numeric addresses.
+struct Interface {
+  std::string address;
+  // If set, packets go through this network device whatever the routing table says.
+  std::string device{};
+};
+
+// Listens on each, on the first port in [first_port, last_port] that is free on all; 0 is any.
+std::vector<Fd> ListenTcp(std::span<const Interface> interfaces, int first_port, int last_port);
 Fd ListenTcp(const std::string& address, int first_port, int last_port);
 int LocalPort(const Fd& socket);
-Fd ConnectTcp(const std::string& address, int port, const DeadlineCheck& check_deadline);
+// With no address in `from`, the routing table chooses.
+Fd ConnectTcp(const std::string& address, int port, const DeadlineCheck& check_deadline,
+              const Interface& from = {});
 // Sets the options of a connected TCP socket: no delay, and keep-alive probes.
 void TuneTcp(const Fd& socket);
 // Throws LinkError if the other host has acknowledged nothing for kSilenceLimit.

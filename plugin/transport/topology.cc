@@ -1,9 +1,10 @@
 #include "transport/topology.h"
 
 #include "base/error.h"
-#include "transport/socket.h"
 
 namespace weft {
+
+std::string Path::Describe() const { return Cat("between ", from.address, " and ", to); }
 
 Topology::Topology(std::vector<Process> processes, int self, std::optional<uint32_t> epoch)
     : processes_(std::move(processes)), self_(self), epoch_(epoch) {

@@ -6,7 +6,17 @@
 #include <string>
 #include <vector>
 
+#include "transport/socket.h"
+
 namespace weft {
+
+// A way from this process to another: an interface of each.
+struct Path {
+  Interface from;
+  std::string to;
+
+  std::string Describe() const;
+};
 
 struct Process {
   std::string host;     // For messages only.
@@ -21,6 +31,13 @@ struct Process {
   int home = machine;
   // Why it is not a member, as a sentence. Empty if it is one.
   std::string absence{};
+
+  // The ways to it, which it has in the same order. Empty if `address` is the only one.
+  std::vector<Path> paths{};
+  // The most that a TCP link to it may have. It has the same number for this process.
+  int connections = 1;
+
+  Path path(size_t index) const { return index < paths.size() ? paths[index] : Path{{}, address}; }
 };
 
 // Device ids are dense, by process and then by local index.

@@ -47,6 +47,7 @@ def test_the_route_to_the_coordinator_chooses_the_interface():
         "name": netns.INTERFACE,
         "address": net.hosts[1].address,
         "why": "the route to host0",
+        "others": [],
     }
 
 

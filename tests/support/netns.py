@@ -20,12 +20,13 @@ from pathlib import Path
 
 import pytest
 
-INTERFACE = "eth0"
+INTERFACE, SECOND_INTERFACE = "eth0", "eth1"
 SUBNET4, SUBNET6 = "10.77.0.0/24", "fd77::/64"
 DECOY_INTERFACE = "decoy0"
 DECOY4, DECOY6 = "172.17.0.1", "fd17::1"
 
 _PATH = os.environ.get("PATH", "") + ":/usr/sbin:/sbin"
+_UNLIMITED = "htb rate 100gbit burst 16mb cburst 16mb quantum 65536"
 _LOCALHOST = "127.0.0.1 localhost\n::1 localhost\n"
 # Run in a fresh mount namespace, with the host's folder as $0 and the command after it.
 _MOUNT_AND_RUN = """set -e
@@ -35,6 +36,10 @@ mount --bind "$0/shm" /dev/shm
 mount -t sysfs sysfs /sys
 exec "$@"
 """
+
+
+def _tbf(rate, burst="256kb"):
+    return f"tbf rate {rate} burst {burst} latency 50ms"
 
 
 def _need(*programs):
@@ -94,9 +99,10 @@ class Host:
 class Network:
     """The hosts and the switch between them. Made by `network`."""
 
-    def __init__(self, stack, switch, hosts):
+    def __init__(self, stack, switch, spaces, hosts):
         self._stack = stack
         self._switch = switch
+        self._spaces = spaces
         self._drops = set()
         self._rate = None
         self._link_rates = {}
@@ -116,6 +122,49 @@ class Network:
         self._rate = rate
         self._load_rates(self.hosts)
 
+    def add_interface(self, *, subnet="10.78.0", first=1, same_switch=False, rate=None):
+        """Gives each host an eth1, on a switch of its own unless `same_switch`. Returns their
+        addresses, which count from `first`. `rate` limits what each receives there."""
+        bridge = "bridge0" if same_switch else "bridge1"
+        if not same_switch:
+            self._switch.run("ip link add bridge1 type bridge", "ip link set bridge1 up")
+        addresses = [f"{subnet}.{first + host.index}" for host in self.hosts]
+        for i, (space, address) in enumerate(zip(self._spaces, addresses, strict=True)):
+            self._switch.run(
+                f"ip link add second{i} type veth peer name {SECOND_INTERFACE} netns {space.pid}",
+                f"ip link set second{i} master {bridge} up",
+                *([f"tc qdisc add dev second{i} root {_tbf(rate)}"] if rate else []),
+            )
+            space.run(*_add_addresses(SECOND_INTERFACE, address, None))
+        return addresses
+
+    def run(self, host, *lines):
+        """Runs shell commands in that host's network."""
+        self._spaces[host.index].run(*lines)
+
+    def traffic(self, host):
+        """The bytes that each of its interfaces has received and sent."""
+        lines = Path(f"/proc/{self._spaces[host.index].pid}/net/dev").read_text().splitlines()
+        rows = (line.replace(":", " ").split() for line in lines[2:])
+        return {row[0]: (int(row[1]), int(row[9])) for row in rows}
+
+    def limit_flows(self, port, rate):
+        """In place of `shape`, gives each direction of each TCP connection that the hosts now have,
+        to or from `port`, a `rate` of its own."""
+        _need("tc")
+        for host in self.hosts:
+            device = f"dev port{host.index}"
+            lines = [f"tc qdisc delete {device} root 2>/dev/null || true"]
+            lines.append(f"tc qdisc add {device} root handle 1: htb")
+            for number, (own, peers) in enumerate(self.connections(host, port), 1):
+                lines += [
+                    f"tc class add {device} parent 1: classid 1:{number} {_UNLIMITED}",
+                    f"tc qdisc add {device} parent 1:{number} {_tbf(rate, '72kb')}",
+                    f"tc filter add {device} parent 1: protocol ip priority 1 u32 match ip dport "
+                    f"{own} 0xffff match ip sport {peers} 0xffff flowid 1:{number}",
+                ]
+            self._switch.run(*lines)
+
     def shape_link(self, sender, receiver, rate, *, both_ways=True):
         """Gives what goes between two hosts a rate of its own, whatever `shape` gives the rest.
         A `rate` of None undoes it."""
@@ -128,21 +177,20 @@ class Network:
         self._switch.run(*(line for host in receivers for line in self._queues(host)))
 
     def _queues(self, receiver):
-        port, tbf = f"dev port{receiver.index}", "tbf rate {} burst 256kb latency 50ms".format
+        port = f"dev port{receiver.index}"
         rates = {h.index: self._link_rates.get((h.index, receiver.index)) for h in self.hosts}
         yield f"tc qdisc delete {port} root 2>/dev/null || true"
         if not any(rates.values()):
             if self._rate:
-                yield f"tc qdisc add {port} root {tbf(self._rate)}"
+                yield f"tc qdisc add {port} root {_tbf(self._rate)}"
             return
         # HTB only sorts the packets: into class 1:1, or into one for each sender that has a rate.
         yield f"tc qdisc add {port} root handle 1: htb default 1"
         classes = {1: self._rate} | {2 + index: rate for index, rate in rates.items() if rate}
         for number, rate in classes.items():
-            unlimited = "htb rate 100gbit burst 16mb cburst 16mb quantum 65536"
-            yield f"tc class add {port} parent 1: classid 1:{number} {unlimited}"
+            yield f"tc class add {port} parent 1: classid 1:{number} {_UNLIMITED}"
             if rate:
-                yield f"tc qdisc add {port} parent 1:{number} {tbf(rate)}"
+                yield f"tc qdisc add {port} parent 1:{number} {_tbf(rate)}"
         for sender in (h for h in self.hosts if rates[h.index]):
             sources = ("ip", "ip", sender.ipv4), ("ipv6", "ip6", sender.ipv6)
             for priority, (protocol, header, address) in enumerate(sources, 1):
@@ -175,10 +223,12 @@ class Network:
         if not self.connections(host, port, "--kill"):
             pytest.skip("this kernel can't destroy a socket")
 
-    def connections(self, host, port, *options):
-        """The local and the remote port of each that the host has, to or from `port`."""
+    def connections(self, host, port, *options, address=None):
+        """The local and the remote port of each that the host has, to or from `port`, on all its
+        addresses or on one."""
         _need("ss")
         chosen = "state", "established", f"( sport = :{port} or dport = :{port} )"
+        chosen += ("src", address) if address else ()
         listing = [*host.prefix, "ss", "-Htn", *options, *chosen]
         lines = subprocess.check_output(listing, env={"PATH": _PATH}, text=True).splitlines()
         return [[int(end.rpartition(":")[2]) for end in line.split()[2:4]] for line in lines]
@@ -252,7 +302,7 @@ def network(count, *, family="ipv4", decoy=False, hostnames=None, etc_hosts=None
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
         switch = _Namespace(stack)
         switch.run("ip link add bridge0 type bridge", "ip link set bridge0 up")
-        hosts = []
+        hosts, spaces = [], []
         for i in range(count):
             space, folder = _Namespace(stack), root / str(i)
             host = Host(
@@ -271,6 +321,7 @@ def network(count, *, family="ipv4", decoy=False, hostnames=None, etc_hosts=None
                 ],
             )
             hosts.append(host)
+            spaces.append(space)
             space.run(f"printf %s {host.hostname} > /proc/sys/kernel/hostname", "ip link set lo up")
             if decoy:
                 space.run(
@@ -294,7 +345,7 @@ def network(count, *, family="ipv4", decoy=False, hostnames=None, etc_hosts=None
             )
             (folder / "resolv.conf").touch()
 
-        net = Network(stack, switch, hosts)
+        net = Network(stack, switch, spaces, hosts)
         if rate:
             net.shape(rate)
         yield net

@@ -1,5 +1,6 @@
 """What a process opens, and tells the coordinator of itself, in order to join."""
 
+import ipaddress
 import json
 import os
 import resource
@@ -14,8 +15,8 @@ from jax_plugins.weft import __version__, _native
 from jax_plugins.weft.compat import stock_cpu
 from jax_plugins.weft.drivers.driver import Driver
 from jax_plugins.weft.errors import WeftError, log
-from jax_plugins.weft.job import network, transports
-from jax_plugins.weft.settings import Settings, local_place
+from jax_plugins.weft.job import network, paths, transports
+from jax_plugins.weft.settings import MAX_CONNECTIONS, Settings, local_place
 from weft_coordinator import coordinator_pb2 as pb
 from weft_coordinator.address import HostPort
 
@@ -32,14 +33,20 @@ class Applicant:
         self.process.boot_id = network.boot_id() or self.process.host
 
     def listen(self, settings: Settings, address: str) -> _native.Endpoint:
+        """`address` is the first of those that WEFT_INTERFACE lists, if it is set."""
         own = self.process
+        listed = settings.interface and network.listed(settings.interface)
+        interfaces = listed or [ipaddress.ip_interface(address)]
+        own.interfaces[:] = map(str, interfaces)
+        for problem in network.problems(interfaces):
+            (log.info if local_place()[0] else log.warning)("%s", problem)
         own.address, own.machine = address, network.machine_id()
         if settings.transport in ("auto", "shm"):
             own.unix_name = f"weft-{secrets.token_hex(16)}"
         endpoint = _native.Endpoint()
         endpoint.tls, endpoint.checksum = settings.tls, settings.checksum
         try:
-            own.port = endpoint.listen(address, *settings.ports, own.unix_name)
+            own.port = transports.listen(endpoint, interfaces, settings.ports, own.unix_name)
         except RuntimeError as error:
             raise WeftError(error) from None
         if settings.transport in ("auto", "rdma") and not settings.tls:
@@ -49,7 +56,8 @@ class Applicant:
                 )
             except RuntimeError as error:
                 own.rdma_problem = str(error)
-        log.info("process %d listens on %s", own.index, HostPort(address, own.port))
+        places = ", ".join(str(HostPort(str(each.ip), own.port)) for each in interfaces)
+        log.info("process %d listens on %s", own.index, places)
         return endpoint
 
     def request(self, settings: Settings, driver: Driver, chips: Sequence[str]) -> pb.JoinRequest:
@@ -63,7 +71,8 @@ class Applicant:
         }
         if settings.tls:
             requirements["WEFT_TLS"] = "on"
-        self._check_open_files(len(driver.descriptions))
+        devices = len(driver.descriptions)
+        self.process.connections = self._afford(settings, devices, self._check_open_files(devices))
         request = pb.JoinRequest(process=self.process, requirements=requirements)
         for kind, attributes in driver.descriptions:
             request.process.devices.add(
@@ -81,10 +90,28 @@ class Applicant:
         ids = stock_cpu.local_device_ids()
         return min(ids) // len(ids) if ids else self.process.index
 
-    def _check_open_files(self, devices: int) -> None:
-        """Links open on first use, so a job may never need them all. It is taken that every
-        process has as many devices."""
-        links = devices * devices * (self._count - 1) * (2 if self.process.rdma_port else 1)
+    def _most_links(self, devices: int) -> int:
+        """They open on first use, so a job may never need them all. It is taken that every process
+        has as many devices."""
+        return devices * devices * (self._count - 1)
+
+    def _afford(self, settings: Settings, devices: int, spare_files: int) -> int:
+        """How many connections a link may have. The program keeps half of `spare_files`."""
+        interfaces, links = len(self.process.interfaces), max(self._most_links(devices), 1)
+        wanted = settings.connections or min(paths.default_connections(interfaces), MAX_CONNECTIONS)
+        afforded = 1 + max(spare_files, 0) // 2 // links
+        if afforded < wanted:
+            (log.warning if settings.connections or interfaces > 1 else log.info)(
+                "process %d (%s) may open too few files for %d TCP connections on each link, and "
+                "uses %d. Raise the hard limit, `ulimit -Hn`, by %d.",
+                *(self.process.index, self.process.host, wanted, afforded),
+                2 * links * (wanted - 1) - spare_files,
+            )
+        return min(wanted, afforded)
+
+    def _check_open_files(self, devices: int) -> int:
+        """Returns how many are to spare when every link has one connection."""
+        links = self._most_links(devices) * (2 if self.process.rdma_port else 1)
         # Process 0 hears from every other once at the coordinator, and twice at the hub.
         centre = 3 * self._count if self.process.index == 0 else 0
         needed = psutil.Process().num_fds() + _SPARE_FILES + 2 * devices + links + centre
@@ -96,3 +123,4 @@ class Applicant:
                 "`--ulimit nofile=` in Docker, or LimitNOFILE in systemd.",
                 *(self.process.index, self.process.host, limit, self._count, devices, needed),
             )
+        return limit - needed

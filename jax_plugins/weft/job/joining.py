@@ -51,7 +51,7 @@ class Joiner:
         transports.check(topology, settings.transport, self._self.index)
         keys = peer_keys(token, info.job)
         processes, forced = (
-            transports.native_processes(topology),
+            transports.native_processes(topology, self._self.index),
             transports.forced(settings.transport),
         )
         node = _native.Node(processes, self._self.index, endpoint, keys, forced, settings.timeout)
@@ -148,7 +148,8 @@ class Joiner:
         else:
             # The native listener finds a free port quietly, where gRPC logs each one it tries.
             try:
-                port = settings.ports[0] and _native.Endpoint().listen(address, *settings.ports, "")
+                own = [_native.Interface(address, "")]
+                port = settings.ports[0] and _native.Endpoint().listen(own, *settings.ports, "")
                 listen = str(HostPort(address, port))
                 self._server = Server(listen, token=token, job=info.job, tls=settings.tls)
             except RuntimeError as error:

@@ -3,8 +3,11 @@
 import collections
 import contextlib
 import ipaddress
+import itertools
 import os
+import re
 import socket
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -13,6 +16,7 @@ from jax_plugins.weft.errors import WeftError
 from weft_coordinator.address import split
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+AddressInSubnet = ipaddress.IPv4Interface | ipaddress.IPv6Interface
 
 
 def _parse(text: str) -> Address:
@@ -20,35 +24,120 @@ def _parse(text: str) -> Address:
     return getattr(address, "ipv4_mapped", None) or address
 
 
-def interfaces() -> dict[str, list[Address]]:
+def _subnets() -> dict[str, list[AddressInSubnet]]:
     """Each interface's usable addresses, IPv4 first. Peers can't use a link-local IPv6 one."""
     found = {}
     for name, entries in psutil.net_if_addrs().items():
-        families = (socket.AF_INET, socket.AF_INET6)
-        addresses = [_parse(entry.address) for entry in entries if entry.family in families]
-        usable = [each for each in addresses if not (each.version == 6 and each.is_link_local)]
+        usable = []
+        for entry in (each for each in entries if each.family in (socket.AF_INET, socket.AF_INET6)):
+            address = _parse(entry.address)
+            bits = (
+                int(_parse(entry.netmask)).bit_count() if entry.netmask else address.max_prefixlen
+            )
+            if not (address.version == 6 and address.is_link_local):
+                usable.append(
+                    ipaddress.ip_interface(f"{address}/{min(bits, address.max_prefixlen)}")
+                )
         found[name] = sorted(usable, key=lambda each: each.version)
     return found
 
 
-def address_of_interface(wanted: str) -> str:
-    """This host's address on the interface or in the network that WEFT_INTERFACE names."""
-    known = interfaces()
-    matches = known.get(wanted) or [
-        each for name, own in known.items() if name.lower() == wanted.lower() for each in own
-    ]
+def interfaces() -> dict[str, list[Address]]:
+    return {name: [each.ip for each in own] for name, own in _subnets().items()}
+
+
+def _matches(wanted: str, known: Mapping[str, list[AddressInSubnet]]) -> list[AddressInSubnet]:
     with contextlib.suppress(ValueError):
         subnet = ipaddress.ip_network(wanted, strict=False)
-        matches = [each for own in known.values() for each in own if each in subnet]
-    if not matches:
-        listing = "; ".join(
-            f"{name} ({', '.join(map(str, own)) or 'no address'})" for name, own in known.items()
-        )
-        raise WeftError(
-            f"WEFT_INTERFACE={wanted!r} matches no address of {socket.gethostname()}. "
-            f"Give an interface's name or a CIDR. This host has: {listing}."
-        )
-    return str(matches[0])
+        return [each for own in known.values() for each in own if each.ip in subnet]
+    return known.get(wanted) or [
+        each for name, own in known.items() if name.lower() == wanted.lower() for each in own
+    ]
+
+
+def listed(setting: str) -> list[AddressInSubnet]:
+    """This host's address on each interface, or in each network, that WEFT_INTERFACE lists."""
+    known = _subnets()
+    items = [] if _matches(setting, known) else re.findall(r"[^\s,;]+", setting)
+    chosen: list[AddressInSubnet] = []
+    for item in items or [setting]:
+        if not (matches := _matches(item, known)):
+            listing = "; ".join(
+                f"{name} ({', '.join(str(each.ip) for each in own) or 'no address'})"
+                for name, own in known.items()
+            )
+            which = "" if item == setting else f"{item!r} in "
+            raise WeftError(
+                f"{which}WEFT_INTERFACE={setting!r} matches no address of {socket.gethostname()}. "
+                "Give an interface's name or a CIDR, or several with commas between. "
+                f"This host has: {listing}."
+            )
+        if all(each.ip != matches[0].ip for each in chosen):
+            chosen.append(matches[0])
+    return _with_routed_first(chosen)
+
+
+def _with_routed_first(chosen: list[AddressInSubnet]) -> list[AddressInSubnet]:
+    """The first one's packets follow the routing table, which knows one way to each subnet."""
+    subnet, own = chosen[0].network, {each.ip for each in chosen}
+    if any(each.network == subnet for each in chosen[1:]):
+        with contextlib.suppress(WeftError, StopIteration):
+            routed = address_towards(str(next(each for each in subnet.hosts() if each not in own)))
+            return sorted(chosen, key=lambda each: str(each.ip) != routed)
+    return chosen
+
+
+def address_of_interface(setting: str) -> str:
+    """The first that WEFT_INTERFACE lists, which carries all but large collectives."""
+    return str(listed(setting)[0].ip)
+
+
+def _devices() -> list[tuple[AddressInSubnet, str]]:
+    # eth0:1 is a label on one of eth0's addresses.
+    return [(each, name.partition(":")[0]) for name, own in _subnets().items() for each in own]
+
+
+def devices_to_bind(chosen: Sequence[AddressInSubnet]) -> dict[AddressInSubnet, str]:
+    """For each but the first, its device if the routing table may prefer another, or else ""."""
+    devices, known = dict.fromkeys(chosen, ""), _devices() if len(chosen) > 1 else []
+    for address, device in known:
+        rivals = (each for each, other in known if other != device and address.ip in each.network)
+        if address in chosen[1:] and any(rivals):
+            devices[address] = device
+    return devices
+
+
+def _answers_arp_for_all(device: str) -> bool:
+    folder = Path("/proc/sys/net/ipv4/conf")
+    files = itertools.product(("all", device), ("arp_ignore", "arp_filter"))
+    try:
+        return not any(int(folder.joinpath(*each).read_text()) for each in files)
+    except OSError:
+        return False
+
+
+def problems(chosen: Sequence[AddressInSubnet]) -> Iterator[str]:
+    """What may keep these interfaces from adding up."""
+    if len(chosen) < 2:
+        return
+    host = socket.gethostname()
+    for address, device in devices_to_bind(chosen).items():
+        if device and address.version == 4 and _answers_arp_for_all(device):
+            yield (
+                f"{device} of {host} shares {address.network} with another interface, and each "
+                "answers ARP for both, so on one switch all may arrive through one of them. Run "
+                "`sysctl -w net.ipv4.conf.all.arp_ignore=1 net.ipv4.conf.all.arp_announce=2 "
+                "net.ipv4.conf.all.rp_filter=2` on each host."
+            )
+            break
+    stats = psutil.net_if_stats()
+    speeds = {name: stats[name].speed for each, name in _devices() if each in chosen}
+    for device, speed in speeds.items():
+        if 0 < 2 * speed < (fastest := max(speeds.values())):
+            yield (
+                f"{device} of {host} runs at {speed} Mbit/s, and another in WEFT_INTERFACE at "
+                f"{fastest}. Large collectives wait for the slower, so leave it out."
+            )
 
 
 def address_towards(host: str) -> str:

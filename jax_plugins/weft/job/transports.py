@@ -1,9 +1,11 @@
 """What the topology means for the links between processes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from jax_plugins.weft import _native
 from jax_plugins.weft.errors import WeftError, log
+from jax_plugins.weft.job import network, paths
 from jax_plugins.weft.settings import Settings
 from weft_coordinator import coordinator_pb2 as pb
 from weft_coordinator.job import name_processes
@@ -15,6 +17,18 @@ def forced(transport: str) -> Any:
 
 def uses_tls(topology: pb.Topology) -> bool:
     return topology.requirements.get("WEFT_TLS") == "on"
+
+
+def listen(
+    endpoint: _native.Endpoint,
+    interfaces: Sequence[network.AddressInSubnet],
+    ports: tuple[int, int],
+    unix_name: str = "",
+) -> int:
+    """Returns the port. Raises RuntimeError."""
+    devices = network.devices_to_bind(interfaces)
+    bound = [_native.Interface(str(each.ip), device) for each, device in devices.items()]
+    return endpoint.listen(bound, *ports, unix_name)
 
 
 def open_rdma(
@@ -31,7 +45,10 @@ def open_rdma(
     )
 
 
-def native_processes(topology: pb.Topology) -> list[_native.Process]:
+def native_processes(topology: pb.Topology, index: int) -> list[_native.Process]:
+    """As the process `index` sees them."""
+    own = topology.processes[index]
+    ways = paths.Paths(own)
     machines: dict[str, int] = {}
     homes: dict[str, int] = {}
     processes = []
@@ -46,6 +63,7 @@ def native_processes(topology: pb.Topology) -> list[_native.Process]:
             len(each.devices),
         )
         process.home = homes.setdefault(each.home or each.machine, len(homes))
+        process.paths, process.connections = ways.to(each), paths.connections(own, each)
         processes.append(process)
     return processes
 

@@ -100,7 +100,7 @@ class Epochs:
 
     def _begin(self, view: pb.View) -> None:
         self._members = dict(view.members) or {self.index: self._own.incarnation}
-        processes = transports.native_processes(self.topology)
+        processes = transports.native_processes(self.topology, self.index)
         for each, process in zip(self.topology.processes, processes, strict=True):
             if each.index not in self._members:
                 process.absence = self._why_absent(each) if view.id else _NEWCOMER

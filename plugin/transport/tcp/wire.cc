@@ -97,6 +97,11 @@ void Wire::NoteChange() {
   if (resumer_) resumer_->Wake();
 }
 
+uint64_t Wire::Outstanding() const {
+  std::lock_guard lock(mutex_);
+  return socket_ ? Unacknowledged(socket_) + (outbox_.end() - sent_) : UINT64_MAX;
+}
+
 pollfd Wire::Watch(short events) const {
   std::lock_guard lock(mutex_);
   return {socket_.get(), events, 0};

@@ -42,6 +42,8 @@ class Wire {
   bool flushed() const { return flushed_.load(std::memory_order_relaxed); }
   // Whether Receive has something to give or to throw that no socket will show.
   bool has_news() const { return has_news_; }
+  // How many bytes the peer's host has yet to acknowledge. Very many while it has no socket.
+  uint64_t Outstanding() const;
   // What to poll, which is nothing while it has no socket. `waker` then tells of a change.
   pollfd Watch(short events) const;
   void SetWaker(std::shared_ptr<Waker> waker);

@@ -71,7 +71,10 @@ def _rdma(report: Report) -> Table:
 
 def _choices(report: Report) -> Table:
     interface, transports = report["interface"], report["transports"]
-    name = " ".join(filter(None, (interface["name"], interface["address"]))) or "unknown"
+    name = "\n".join(
+        " ".join(filter(None, (each["name"], each["address"]))) or "unknown"
+        for each in (interface, *interface["others"])
+    )
     rows = [
         ("interface", name, interface["why"]),
         ("to this host", *transports["this_host"].values()),

@@ -1,6 +1,7 @@
 """Surveys this host with the code that a joining process uses. It opens no backend."""
 
 import dataclasses
+import ipaddress
 import os
 import platform
 import re
@@ -119,22 +120,28 @@ def _interfaces() -> list[dict[str, Any]]:
 def _interface(
     chosen: settings.Settings, coordinator: str, findings: list[dict[str, str]]
 ) -> dict[str, Any]:
-    address = None
+    own: list[network.AddressInSubnet] = []
     why = "weft takes the one that reaches JAX's coordinator; give that address to see which"
     try:
         if chosen.interface:
             why = f"WEFT_INTERFACE={chosen.interface}"
-            address = network.address_of_interface(chosen.interface)
+            own = network.listed(chosen.interface)
         elif coordinator:
             host, _ = parse_typed(coordinator)
             why = f"the route to {host}"
-            address = network.address_towards(host)
-        if address:
-            _native.Endpoint().listen(address, *chosen.ports, "")
+            own = [ipaddress.ip_interface(network.address_towards(host))]
+        if own:
+            transports.listen(_native.Endpoint(), own, chosen.ports)
     except (RuntimeError, ValueError) as error:
         findings.append(finding("error", WeftError(error).problem))
+    findings += (finding("warning", problem) for problem in network.problems(own))
+    first, *others = [_named(str(each.ip)) for each in own] or [_named(None)]
+    return {**first, "why": why, "others": others}
+
+
+def _named(address: str | None) -> dict[str, str | None]:
     names = (each["name"] for each in _interfaces() if address in each["addresses"])
-    return {"name": next(names, None), "address": address, "why": why}
+    return {"name": next(names, None), "address": address}
 
 
 def _shared_memory() -> dict[str, Any]:
