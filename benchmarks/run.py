@@ -16,6 +16,7 @@ import pytest
 import recovery
 import scale
 import speed
+import streams
 from rich.console import Console
 from rich.table import Table
 
@@ -27,6 +28,7 @@ SECTIONS = {
         compile_cost.compiles,
         *(recovery.blocks, recovery.losses),
         *(scale.shaped, scale.overlap, scale.memory, scale.simulated),
+        *(streams.streams, streams.striping),
     )
 }
 
