@@ -29,3 +29,11 @@ def test_a_hard_limit_that_may_be_too_low_is_named_at_the_join():
             [warning] = job.stderr(rank).splitlines()
             for part in f"process {rank} ", "may open only", "2 processes with 8", "ulimit -Hn":
                 assert part in warning
+
+
+def test_further_connections_are_cut_down_to_fit_the_limit():
+    with Trial("8+8-tcp", SOURCE.format(hard="used + 450", work=""), WEFT_CONNECTIONS=4) as job:
+        assert job.wait() == [0, 0]
+        for rank in job.ranks:
+            [warning] = job.stderr(rank).splitlines()
+            assert "too few files for 4 TCP connections on each link, and uses 3" in warning
