@@ -35,11 +35,11 @@ def _speed_up(
     name: str,
     sides: Mapping[str, jobs.Job],
     size: int,
-    target: float | None = None,
-    rounds: int = 5,
+    target: float | None,
+    kind: str = "all-reduce",
 ) -> Figure:
     """Of the second side over the first."""
-    seconds = compare(sides, programs.in_loop, "all-reduce", size, rounds=rounds)
+    seconds = compare(sides, programs.in_loop, kind, size, rounds=5 if size > MIB else 15)
     return ratio(name, seconds, *sides, target=target)
 
 
@@ -55,9 +55,9 @@ def streams() -> Iterator[Figure]:
 
 
 def striping() -> Iterator[Figure]:
-    """Speed of the all-reduce with four connections over one, where they can't help"""
+    """Speed with four connections over one, where they can't help"""
     for link, rate, target in [("1gbit", "1gbit", 0.9), ("unshaped", None, None)]:
         with _start(_ONE_OR_FOUR, rate) as (sides, _):
             for name, size in SIZES.items():
-                rounds = 5 if rate and size > MIB else 15
-                yield _speed_up(f"{link}, {name}", sides, size, target, rounds)
+                yield _speed_up(f"{link}, all-reduce of {name}", sides, size, target)
+            yield _speed_up(f"{link}, permute of 16 MiB", sides, 16 * MIB, target, "permute")

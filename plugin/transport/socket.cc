@@ -192,6 +192,10 @@ void TuneTcp(const Fd& socket) {
   SetOption(socket, IPPROTO_TCP, TCP_KEEPCNT, WholeSeconds(kSilenceLimit) / kProbeSeconds - 1);
 }
 
+void LimitUnsent(const Fd& socket, int size) {
+  SetOption(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, size);
+}
+
 // Keep-alive covers only idle connections. TCP_USER_TIMEOUT would cover the rest, but it also ends
 // a connection whose reader is merely slow, so look for unanswered retransmissions instead.
 void CheckNotSilent(const Fd& socket) {

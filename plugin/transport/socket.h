@@ -39,6 +39,8 @@ Fd ConnectTcp(const std::string& address, int port, const DeadlineCheck& check_d
               const Interface& from = {});
 // Sets the options of a connected TCP socket: no delay, and keep-alive probes.
 void TuneTcp(const Fd& socket);
+// Has it take no more while `size` bytes have yet to leave this host.
+void LimitUnsent(const Fd& socket, int size);
 // Throws LinkError if the other host has acknowledged nothing for kSilenceLimit.
 void CheckNotSilent(const Fd& socket);
 // Throws LinkError if the kernel has given the connection up.

@@ -19,6 +19,8 @@ constexpr size_t kPiece = 64 << 10;
 constexpr size_t kLonePiece = 1 << 20;
 // Smaller messages go back to the first connection, where replies carry the acknowledgements.
 constexpr size_t kSmallPiece = 16 << 10;
+// Flows speed up and slow down, so a piece that is dealt long before it can leave may end up last.
+constexpr int kMostUnsent = 2 * kPiece;
 constexpr size_t kLongestHead = 1024;
 constexpr std::byte kGreeting[1] = {};
 
@@ -125,6 +127,7 @@ class StripedLink final : public Link {
     for (auto& [index, arrival] : arrivals_->Take()) {
       if (index >= std::ssize(stripes_)) stripes_.resize(index + 1);
       stripes_[index] = {std::move(arrival), Stripe::kNew};
+      for (const int each : {0, index}) stripes_[each].connection->wire()->LimitUnsent(kMostUnsent);
     }
   }
 

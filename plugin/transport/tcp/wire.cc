@@ -112,6 +112,11 @@ void Wire::SetWaker(std::shared_ptr<Waker> waker) {
   waker_ = std::move(waker);
 }
 
+void Wire::LimitUnsent(int size) {
+  std::lock_guard lock(mutex_);
+  weft::LimitUnsent(socket_, most_unsent_ = size);
+}
+
 void Wire::CheckHealth() {
   std::lock_guard lock(mutex_);
   try {
@@ -225,6 +230,7 @@ bool Wire::Attach(Fd socket, uint64_t offer, uint64_t position) {
   if (!fault_ || offer != offer_) return false;
   if (position < outbox_.begin() || position > outbox_.end()) return false;
   socket_ = std::move(socket);
+  weft::LimitUnsent(socket_, most_unsent_);
   attached_ = offer;
   fault_.reset();
   sent_ = acknowledged_ = position;
