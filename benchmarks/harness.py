@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import statistics
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,27 @@ SIZES = {"8 B": 8, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20}
 _SECONDS = 0.04
 
 
+class Timing(float):
+    """The median of some rounds' seconds, which keeps them."""
+
+    rounds: tuple[float, ...]
+
+    @classmethod
+    def of(cls, rounds: Iterable[float]) -> "Timing":
+        kept = tuple(rounds)
+        timing = cls(statistics.median(kept))
+        timing.rounds = kept
+        return timing
+
+
+def quartiles(values: Sequence[float]) -> tuple[float, float] | None:
+    """The range of the middle half. One value has none."""
+    if len(values) < 2:
+        return None
+    low, _, high = statistics.quantiles(values, method="inclusive")
+    return low, high
+
+
 @dataclasses.dataclass
 class Figure:
     """`value` must be at least `target`, or at most that if `ceiling`."""
@@ -34,6 +55,8 @@ class Figure:
     # For plots: the message size, and each side's seconds.
     size: int = 0
     seconds: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    # The quartiles of the value, taken round by round.
+    spread: tuple[float, float] | None = None
 
     @property
     def met(self) -> bool:
@@ -49,10 +72,14 @@ def duration(seconds: float) -> str:
 
 
 def ratio(name: str, seconds: Mapping[str, float], over: str, under: str, **options: Any) -> Figure:
-    """The time of side `over` divided by that of side `under`."""
-    shown = {side: seconds[side] for side in (under, over)}
+    """The time of side `over` divided by that of side `under`. Timings give it a spread."""
+    top, bottom = seconds[over], seconds[under]
+    if isinstance(top, Timing) and isinstance(bottom, Timing):
+        pairs = zip(top.rounds, bottom.rounds, strict=True)
+        options.setdefault("spread", quartiles([a / b for a, b in pairs]))
+    shown = {side: float(seconds[side]) for side in (under, over)}
     detail = ", ".join(f"{side} {duration(each)}" for side, each in shown.items())
-    return Figure(name, seconds[over] / seconds[under], detail=detail, seconds=shown, **options)
+    return Figure(name, top / bottom, detail=detail, seconds=shown, **options)
 
 
 def _environment(side: str) -> dict[str, Any]:
@@ -84,7 +111,7 @@ def start(
 
 def compare(
     sides: Mapping[str, jobs.Job], case: Callable[..., Any], *args: Any, rounds: int = ROUNDS
-) -> dict[str, float]:
+) -> dict[str, Timing]:
     """Each side's median seconds for a step of `case`. A round takes its slowest process's time."""
     steps = {}
     for side, job in sides.items():
@@ -97,4 +124,4 @@ def compare(
     for _ in range(rounds):
         for side, job in sides.items():
             times[side].append(max(job.run(programs.time, steps[side])) / steps[side])
-    return {side: statistics.median(each) for side, each in times.items()}
+    return {side: Timing.of(each) for side, each in times.items()}
