@@ -1,10 +1,13 @@
 """The JAX programs that are timed, the same on every backend.
 
-A case checks its program against NumPy, and returns a function that runs it for some steps.
+A case returns a function that runs its program for some steps. What the last timed run returned is
+then checked against NumPy.
 """
 
 import ctypes
+import dataclasses
 import functools
+import math
 import threading
 import time as clock
 from collections.abc import Callable
@@ -19,12 +22,51 @@ from jax.sharding import PartitionSpec as P
 
 Steps = Callable[[int], Any]
 _current: list[Steps] = []
+_latest: list[Any] = []
+
+
+@dataclasses.dataclass(frozen=True)
+class Checked:
+    """Steps, with what the latest run of them should have returned."""
+
+    run: Steps
+    expected: Callable[[], Any]
+    tolerance: float = 0
+
+    def __call__(self, steps: int) -> Any:
+        return self.run(steps)
+
+
+def load(case: Callable[..., Steps], *args: Any) -> None:
+    _current.clear()
+    _latest.clear()
+    _current.append(case(*args))
+
+
+def advance(steps: int) -> None:
+    _latest.clear()
+    _latest.append(jax.block_until_ready(_current[0](steps)))
 
 
 def prepare(case: Callable[..., Steps], *args: Any) -> None:
-    _current.clear()
-    _current.append(case(*args))
-    jax.block_until_ready(_current[0](1))
+    # JAX's MPI collectives can start only on the main thread, where so small a program runs.
+    _barrier()().block_until_ready()
+    load(case, *args)
+    advance(1)
+
+
+def latest() -> Any:
+    return _latest[0]
+
+
+def verify() -> None:
+    [case], [found] = _current, _latest
+    for array in jax.tree.leaves(found):
+        shards = [each.data for each in getattr(array, "addressable_shards", [])] or [array]
+        assert all(np.isfinite(each).all() for each in shards), "the timed result is not finite"
+    if isinstance(case, Checked):
+        check = functools.partial(assert_shards, tolerance=case.tolerance)
+        jax.tree.map(check, found, case.expected())
 
 
 @functools.cache
@@ -36,7 +78,7 @@ def _barrier() -> Callable[[], Any]:
 def time(steps: int) -> float:
     _barrier()().block_until_ready()
     start = clock.perf_counter()
-    jax.block_until_ready(_current[0](steps))
+    advance(steps)
     return clock.perf_counter() - start
 
 
@@ -46,50 +88,92 @@ def _sharded(body: Callable[..., Any], *in_specs: P, **options: Any) -> Any:
 
 
 def _rows(length: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(0, 100, (jax.device_count(), length)).astype("f")
+    shape = jax.device_count(), length
+    return np.random.default_rng(0).integers(0, 100, shape, np.uint8).astype("f")
+
+
+def _owned(rows: np.ndarray) -> jax.Array:
+    """A flat array of a row for each device. It can be donated, as it shares no NumPy memory."""
+    return jnp.copy(spread(rows.ravel(), line(), P("x")))
+
+
+def _collective(kind: str) -> tuple[Callable[..., Any], Callable[[np.ndarray], np.ndarray]]:
+    """A collective over "x", and NumPy's way from all devices' operands to all their results."""
+    count = jax.device_count()
+    ring = [(i, (i + 1) % count) for i in range(count)]
+    return {
+        "all-reduce": (lambda x: lax.psum(x, "x"), lambda r: np.tile(r.sum(0), count)),
+        "all-gather": (
+            lambda x: lax.all_gather(x, "x", tiled=True),
+            lambda r: np.tile(r, (count, 1)),
+        ),
+        "reduce-scatter": (lambda x: lax.psum_scatter(x, "x", tiled=True), lambda r: r.sum(0)),
+        "all-to-all": (
+            lambda x: lax.all_to_all(x, "x", 0, 0, tiled=True),
+            lambda r: r.reshape(count, count, -1).swapaxes(0, 1),
+        ),
+        "permute": (lambda x: lax.ppermute(x, "x", ring), lambda r: np.roll(r, 1, 0)),
+    }[kind]
 
 
 def in_loop(kind: str, size: int) -> Steps:
     """`size` is the larger of a device's operand and its result."""
+    if kind == "all-reduce":
+        return _sums_of_sums(size)
     count = jax.device_count()
     rows = _rows(size // 4 // (count if kind == "all-gather" else 1))
-    ring = [(i, (i + 1) % count) for i in range(count)]
-    collective, reference = {
-        "all-reduce": (lambda x: lax.psum(x, "x"), lambda: np.tile(rows.sum(0), count)),
-        "all-gather": (lambda x: lax.all_gather(x, "x", tiled=True), lambda: [rows] * count),
-        "reduce-scatter": (lambda x: lax.psum_scatter(x, "x", tiled=True), lambda: rows.sum(0)),
-        "all-to-all": (
-            lambda x: lax.all_to_all(x, "x", 0, 0, tiled=True),
-            lambda: rows.reshape(count, count, -1).swapaxes(0, 1),
-        ),
-        "permute": (lambda x: lax.ppermute(x, "x", ring), lambda: np.roll(rows, 1, 0)),
-    }[kind]
+    collective, reference = _collective(kind)
 
-    def step(_: jax.Array, state: Any) -> Any:
-        if kind == "all-reduce":
-            return collective(state)
-        # One element ties each step to the last, so that none can be skipped.
-        operand = state[0].at[0].set(state[1][0])
+    def step(index: jax.Array, state: Any) -> Any:
+        # One element has the step's number. It waits for the last result, so no step is skipped.
+        operand = state[0].at[0].set(index + jnp.minimum(state[1][0], 0))
         return operand, collective(operand)
 
     def loop(steps: jax.Array, state: Any) -> Any:
         return lax.fori_loop(0, steps, step, state)
 
-    expected = np.ravel(reference())
-    state = operand = spread(rows.ravel(), line(), P("x"))
-    assert_shards(_sharded(collective, P("x"))(operand), expected)
-    if kind != "all-reduce":
-        state = operand, spread(expected, line(), P("x"))
     # With donation, no step waits for fresh pages.
     program = _sharded(loop, P(), P("x"), donate_argnums=1)
-    state = jax.tree.map(jnp.copy, state)
+    state = _owned(rows), _owned(np.zeros_like(reference(rows)))
 
     def run(steps: int) -> Any:
         nonlocal state
         state = program(np.int32(steps), state)
+        rows[:, 0] = steps - 1
+        return state[1]
+
+    return Checked(run, lambda: reference(rows).ravel())
+
+
+def _sums_of_sums(size: int) -> Steps:
+    """Each all-reduce takes the result of the last as it is, which so grows by the device count.
+    Just before it would overflow, after 110 steps on two devices, it is scaled back."""
+    count, rows = jax.device_count(), _rows(size // 4)
+    period = int(110 / math.log2(max(count, 2)))
+
+    def sums(steps: jax.Array, x: jax.Array) -> jax.Array:
+        return lax.fori_loop(0, steps, lambda _, y: lax.psum(y, "x"), x)
+
+    def loop(grown: jax.Array, steps: jax.Array, x: jax.Array) -> jax.Array:
+        def finish_period(index: jax.Array, y: jax.Array) -> jax.Array:
+            return sums(period - grown * (index == 0), y) * float(count) ** -period
+
+        periods, rest = jnp.divmod(grown + steps, period)
+        return sums(jnp.minimum(rest, steps), lax.fori_loop(0, periods, finish_period, x))
+
+    program, state, grown = _sharded(loop, P(), P(), P("x"), donate_argnums=2), _owned(rows), 0
+
+    def run(steps: int) -> Any:
+        nonlocal state, grown
+        state = program(np.int32(grown), np.int32(steps), state)
+        grown = (grown + steps) % period
         return state
 
-    return run
+    def expected() -> np.ndarray:
+        return np.tile(rows.sum(0) * float(count) ** (grown - 1), count)
+
+    # Only a power of two scales exactly.
+    return Checked(run, expected, 0 if count.bit_count() == 1 else 1e-3)
 
 
 def with_arithmetic(size: int) -> Steps:
@@ -100,21 +184,41 @@ def with_arithmetic(size: int) -> Steps:
         return lax.fori_loop(0, steps, lambda _, y: lax.psum(y, "x") / count, x)
 
     rows, program = _rows(size // 4), _sharded(loop, P(), P("x"), donate_argnums=1)
-    state = program(np.int32(2), spread(rows.ravel(), line(), P("x")))
-    assert_shards(state, np.tile(rows.mean(0), count))
+    state = _owned(rows)
 
     def run(steps: int) -> Any:
         nonlocal state
         state = program(np.int32(steps), state)
         return state
 
-    return run
+    return Checked(run, lambda: np.tile(rows.mean(0), count))
+
+
+def once(kind: str, size: int) -> Steps:
+    """One collective, of `size` bytes as in `in_loop`. It is compiled, and has yet to run."""
+    rows = _rows(size // 4 // (jax.device_count() if kind == "all-gather" else 1))
+    collective, reference = _collective(kind)
+    operand = _owned(rows).block_until_ready()
+    program = _sharded(collective, P("x")).lower(operand).compile()
+    return Checked(_awaited(lambda: program(operand)), lambda: reference(rows).ravel())
 
 
 def _awaited(call: Callable[[], Any]) -> Steps:
-    def run(steps: int) -> None:
-        for _ in range(steps):
+    def run(steps: int) -> Any:
+        for _ in range(steps - 1):
             call().block_until_ready()
+        return call().block_until_ready()
+
+    return run
+
+
+def _last_awaited(call: Callable[[], Any]) -> Steps:
+    """For a launch with several results. Only the run's last has each of them waited for."""
+
+    def run(steps: int) -> Any:
+        for _ in range(steps - 1):
+            call()[-1].block_until_ready()
+        return call()
 
     return run
 
@@ -122,9 +226,24 @@ def _awaited(call: Callable[[], Any]) -> Steps:
 def awaited_psum() -> Steps:
     rows = _rows(2)
     program = _sharded(lambda x: lax.psum(x, "x"), P("x"))
-    value = spread(rows, line(), P("x"))
-    assert_shards(program(value), rows * 0 + rows.sum(0))
-    return _awaited(functools.partial(program, value))
+    run = _awaited(functools.partial(program, spread(rows, line(), P("x"))))
+    return Checked(run, lambda: rows * 0 + rows.sum(0))
+
+
+def sharded_arrays(count: int, summed: int) -> Steps:
+    """An awaited launch that adds 1 to each of `count` small arrays on every device, and then
+    all-reduces the last `summed` of them."""
+
+    def body(arrays: list[jax.Array]) -> list[jax.Array]:
+        arrays = [each + 1 for each in arrays]
+        return arrays[: count - summed] + lax.psum(arrays[count - summed :], "x")
+
+    values = [_rows(4) + index for index in range(count)]
+    arguments = [spread(each, line(), P("x")) for each in values]
+    expected = [each + 1 for each in values]
+    expected[count - summed :] = [each * 0 + each.sum(0) for each in expected[count - summed :]]
+    run = _last_awaited(functools.partial(_sharded(body, P("x")), arguments))
+    return Checked(run, lambda: expected)
 
 
 def sum_and_products(size: int, products: int) -> Steps:
@@ -134,14 +253,12 @@ def sum_and_products(size: int, products: int) -> Steps:
         total = lax.psum(x, "x")
         for _ in range(products):
             matrix = matrix @ matrix / 1024
-        return total, matrix
+        return matrix, total
 
     rows, matrix = _rows(size // 4), np.ones((1024, 1024), "f")
     values = spread(rows, line(), P("x")), spread(matrix, line(), P())
-    program = functools.partial(_sharded(body, P("x"), P()), *values)
-    expected = rows * 0 + rows.sum(0), np.tile(matrix, (len(rows), 1))
-    jax.tree.map(assert_shards, program(), expected)
-    return _awaited(lambda: program()[0])
+    run = _last_awaited(functools.partial(_sharded(body, P("x"), P()), *values))
+    return Checked(run, lambda: (np.tile(matrix, (len(rows), 1)), rows * 0 + rows.sum(0)))
 
 
 def _loss(weights: list[jax.Array], batch: jax.Array) -> jax.Array:
@@ -154,32 +271,58 @@ def _train(weights: list[jax.Array], batch: jax.Array) -> list[jax.Array]:
     return [w - 0.1 * g for w, g in zip(weights, jax.grad(_loss)(weights, batch), strict=True)]
 
 
-def training_step() -> Steps:
-    """Data parallel: four 1024 x 1024 layers, so 16 MiB of gradients, and 16 examples a device."""
+def _train_by_hand(weights: list[jax.Array], batch: jax.Array) -> list[jax.Array]:
+    """Here each gradient has its weight's layout before it is summed."""
+
+    def body(weights: list[jax.Array], batch: jax.Array) -> list[jax.Array]:
+        gradients = lax.psum(jax.grad(_loss)(weights, batch), "x")
+        return [w - 0.1 / lax.axis_size("x") * g for w, g in zip(weights, gradients, strict=True)]
+
+    specs = {"in_specs": (P(), P("x")), "out_specs": P()}
+    return jax.shard_map(body, mesh=line(), check_vma=False, **specs)(weights, batch)
+
+
+def _train_in_numpy(weights: list[np.ndarray], batch: np.ndarray) -> None:
+    layers = [batch]
+    for each in weights:
+        layers.append(np.tanh(layers[-1] @ each))
+    slope = 2 * layers[-1] / layers[-1].size
+    for each in reversed(weights):
+        inner = slope * (1 - layers.pop() ** 2)
+        slope = inner @ each.T
+        each -= layers[-1].T @ (0.1 * inner)
+
+
+def training_step(by_hand: bool = False) -> Steps:
+    """Data parallel: four 1024 x 1024 layers, so 16 MiB of gradients, and 16 examples a device.
+    The partitioner places the all-reduces, unless they are written `by_hand`."""
     random = np.random.default_rng(0)
     initial = [random.normal(0, 1 / 32, (1024, 1024)).astype("f") for _ in range(4)]
     examples = random.normal(size=(16 * jax.device_count(), 1024)).astype("f")
-    program = jax.jit(_train, donate_argnums=0, out_shardings=jax.NamedSharding(line(), P()))
+    step, whole = _train_by_hand if by_hand else _train, jax.NamedSharding(line(), P())
+    program = jax.jit(step, donate_argnums=0, out_shardings=whole)
     batch = spread(examples, line(), P("x"))
-    weights = program([spread(each, line(), P()) for each in initial], batch)
-    cpu = jax.local_devices(backend="cpu")[0]
-    expected = jax.jit(_train)(*jax.device_put((initial, examples), cpu))
-    jax.tree.map(functools.partial(assert_shards, tolerance=1e-6), weights, expected)
-    weights = jax.tree.map(jnp.copy, weights)
+    weights, done = [jnp.copy(spread(each, line(), P())) for each in initial], 0
 
     def run(steps: int) -> Any:
-        nonlocal weights
+        nonlocal weights, done
         for _ in range(steps):
             weights = program(weights, batch)
+        done += steps
         return weights
 
-    return run
+    def expected() -> list[np.ndarray]:
+        trained = [each.copy() for each in initial]
+        for _ in range(done):
+            _train_in_numpy(trained, examples)
+        return trained
+
+    return Checked(run, expected, 1e-6)
 
 
 def tiny_program() -> Steps:
-    program, value = jax.jit(lambda x: x + 1), jnp.zeros(4)
-    assert_shards(program(value), np.ones(4, "f"))
-    return _awaited(functools.partial(program, value))
+    run = _awaited(functools.partial(jax.jit(lambda x: x + 1), jnp.zeros(4)))
+    return Checked(run, lambda: np.ones(4, "f"))
 
 
 def many_arrays(count: int, from_numpy: bool) -> Steps:
@@ -187,30 +330,23 @@ def many_arrays(count: int, from_numpy: bool) -> Steps:
     values = [np.full(4, index, "f") for index in range(count)]
     program = jax.jit(lambda arrays: [each + 1 for each in arrays])
     arguments = values if from_numpy else jax.device_put(values)
-    jax.tree.map(assert_shards, program(arguments), [each + 1 for each in values])
-
-    def run(steps: int) -> None:
-        for _ in range(steps):
-            program(arguments)[-1].block_until_ready()
-
-    return run
+    run = _last_awaited(functools.partial(program, arguments))
+    return Checked(run, lambda: [each + 1 for each in values])
 
 
 def sum_of_numpy(count: int) -> Steps:
     values = [np.full(4, index, "f") for index in range(count)]
-    program = jax.jit(sum)
-    assert_shards(program(values), sum(values))
-    return _awaited(functools.partial(program, values))
+    return Checked(_awaited(functools.partial(jax.jit(sum), values)), lambda: sum(values))
+
+
+def _ones() -> np.ndarray:
+    return np.ones((1024, 1024), "f")
 
 
 def _ten_steps() -> Callable[[], jax.Array]:
-    program, start = jax.jit(lambda x: x @ x / len(x)), jnp.ones((1024, 1024))
-
-    def queue() -> jax.Array:
-        return functools.reduce(lambda value, _: program(value), range(10), start)
-
-    assert_shards(queue(), np.ones(start.shape, "f"))
-    return queue
+    """Each gives `_ones()` again."""
+    program, start = jax.jit(lambda x: x @ x / len(x)), jnp.array(_ones())
+    return lambda: functools.reduce(lambda value, _: program(value), range(10), start)
 
 
 def while_the_gil_is_held() -> Steps:
@@ -226,14 +362,14 @@ def while_the_gil_is_held() -> Steps:
         ctypes.PyDLL(None).usleep(int(0.8e6 * min(times)))
         return result
 
-    return _awaited(queue_and_hold)
+    return Checked(_awaited(queue_and_hold), _ones)
 
 
 def beside_a_busy_thread() -> Steps:
     """The same products, while another thread runs bytecode."""
     run = _awaited(_ten_steps())
 
-    def beside(steps: int) -> None:
+    def beside(steps: int) -> Any:
         def spin() -> None:
             while not over:
                 pass
@@ -241,27 +377,30 @@ def beside_a_busy_thread() -> Steps:
         over: list[bool] = []
         thread = threading.Thread(target=spin)
         thread.start()
-        run(steps)
+        result = run(steps)
         over.append(True)
         thread.join()
+        return result
 
-    return beside
+    return Checked(beside, _ones)
 
 
 def matmul() -> Steps:
     program, value = jax.jit(lambda x: x @ x), jnp.ones((1536, 1536))
-    assert_shards(program(value), np.full(value.shape, 1536, "f"))
-    return _awaited(functools.partial(program, value))
+    run = _awaited(functools.partial(program, value))
+    return Checked(run, lambda: np.full(value.shape, 1536, "f"))
 
 
 def put_and_get() -> Steps:
     room = np.ones((32 << 20) + 128, np.uint8)
     # Not aligned, so that it has to be copied.
     host = room[-room.ctypes.data % 64 + 16 :][: 32 << 20].view("f")
-    np.testing.assert_array_equal(jax.device_put(host), host)
+    host[:] = np.arange(host.size)
 
-    def run(steps: int) -> None:
-        for _ in range(steps):
+    def run(steps: int) -> jax.Array:
+        for _ in range(steps - 1):
             np.asarray(jax.device_put(host))
+        np.asarray(array := jax.device_put(host))
+        return array
 
-    return run
+    return Checked(run, lambda: host)
