@@ -10,9 +10,11 @@ from pathlib import Path
 import click
 import compile_cost
 import harness
+import memory
 import mpi
 import plots
 import pytest
+import real
 import recovery
 import scale
 import speed
@@ -23,10 +25,11 @@ SECTIONS = {
     each.__name__: each
     for each in (
         *(speed.collectives, mpi.bare, mpi.wire, mpi.accounts),
+        *(real.real, speed.gloo, speed.training, speed.launches),
         *(speed.steps, speed.vendor, speed.overhead, speed.crowded),
         compile_cost.compiles,
         *(recovery.blocks, recovery.losses),
-        *(scale.shaped, scale.overlap, scale.memory, scale.simulated),
+        *(scale.shaped, scale.overlap, memory.memory, scale.simulated),
     )
 }
 

@@ -1,8 +1,7 @@
-"""Bandwidth, memory and large jobs."""
+"""Bandwidth and large jobs."""
 
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import join_scale
@@ -52,33 +51,6 @@ def overlap() -> Iterator[Figure]:
         )
     detail = f"all-reduce {duration(alone)}, products {duration(products)}, both {duration(both)}"
     yield Figure("speed-up over one after the other", (alone + products) / both, detail=detail)
-
-
-def _peak_growth_in_a_step() -> int:
-    def kibibytes(field: str) -> int:
-        return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
-
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = kibibytes("VmRSS")
-    programs.time(1)
-    return (kibibytes("VmHWM") - before) * 1024
-
-
-def memory() -> Iterator[Figure]:
-    """Scratch memory, and time for each byte, on three processes"""
-    with start(["tcp", "shm"], [1] * 3) as sides:
-        for kind in ("all-reduce", "reduce-scatter"):
-            small, large = (
-                compare(sides, programs.in_loop, kind, n * MIB // 12 * 12, rounds=5)
-                for n in (16, 160)
-            )
-            for side, job in sides.items():
-                growth = max(job.run(_peak_growth_in_a_step)) / MIB
-                name = f"{kind}, {side}"
-                yield Figure(f"{name}, peak memory added", growth, 32, ceiling=True, unit=" MiB")
-                detail = f"16 MiB {duration(small[side])}, 160 MiB {duration(large[side])}"
-                slope = large[side] / small[side] / 10
-                yield Figure(f"{name}, 160 over 16 MiB, a byte", slope, 1.25, True, detail=detail)
 
 
 def _compile_for(count: int) -> tuple[float, int]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import programs
-from harness import SIZES, Figure, compare, ratio, start
+from harness import SIZES, Figure, bind_cores, compare, quartiles, ratio, start
 
 _OTHERS = ("all-gather", "reduce-scatter", "all-to-all", "permute")
 # The speed-up over Gloo to reach, at each of SIZES.
@@ -25,20 +25,55 @@ def collectives() -> Iterator[Figure]:
                     yield ratio(name, seconds, "Gloo", side, target=own[place], size=size)
 
 
+def gloo() -> Iterator[Figure]:
+    """What too few cores cost Gloo's all-reduce in a loop, and weft's speed-up without that"""
+    with start(["Gloo", "Gloo batch", "tcp", "shm"]) as sides:
+        for label, size in SIZES.items():
+            seconds = compare(sides, programs.in_loop, "all-reduce", size)
+            yield ratio(f"{label}, Gloo batch over Gloo", seconds, "Gloo", "Gloo batch")
+            for side in ("tcp", "shm"):
+                yield ratio(f"{label}, {side} over Gloo batch", seconds, "Gloo batch", side)
+
+
+def training() -> Iterator[Figure]:
+    """A data-parallel step on two processes, and where its speed-up over Gloo comes from"""
+    kept = "Gloo, pages kept"
+    with start(["Gloo", kept, "tcp", "shm", "staged", "Eigen"]) as sides:
+        seconds = compare(sides, programs.training_step)
+        yield ratio("speed-up, tcp", seconds, "Gloo", "tcp", target=1.3)
+        yield ratio("speed-up, shm", seconds, "Gloo", "shm")
+        yield ratio("tcp, if stock has no page faults", seconds, kept, "tcp")
+        pair = {side: sides[side] for side in (kept, "tcp")}
+        by_hand = compare(pair, programs.training_step, True)
+        yield ratio("tcp, if it has no transposes either", by_hand, kept, "tcp")
+        summed = compare(pair, programs.in_loop, "all-reduce", SIZES["16 MiB"])
+        yield ratio("tcp, its all-reduce alone", summed, kept, "tcp")
+        # The vendor's plugin multiplies with Eigen, so only that side differs by weft alone.
+        yield ratio(
+            "staged time, both on Eigen", seconds, "staged", "Eigen", target=1.1, ceiling=True
+        )
+        yield ratio("staged time, over YNNPACK's", seconds, "staged", "tcp")
+
+
+def launches() -> Iterator[Figure]:
+    """Time of an awaited launch on two processes, by its arrays and how many it all-reduces"""
+    with start(["Gloo batch", "tcp", "shm", "staged"]) as sides:
+        for job in sides.values():
+            bind_cores(job)
+        for count, summed in (1, 0), (1, 1), (200, 0), (200, 1), (200, 200):
+            for side, each in compare(sides, programs.sharded_arrays, count, summed).items():
+                spread = quartiles([1e6 * seconds for seconds in each.rounds])
+                name = f"{summed} of {count} summed, {side}"
+                yield Figure(name, 1e6 * each, unit=" µs", spread=spread)
+
+
 def steps() -> Iterator[Figure]:
     """Whole launches on two processes, and the staged path on xla_cpu_pjrt.so over TCP"""
-    with start(["Gloo", "tcp", "shm", "staged", "Eigen"]) as sides:
+    with start(["Gloo", "tcp", "shm", "staged"]) as sides:
         seconds = compare(sides, programs.awaited_psum)
         yield ratio("awaited psum, speed-up, tcp", seconds, "Gloo", "tcp", target=2.5)
         yield ratio("awaited psum, speed-up, shm", seconds, "Gloo", "shm", target=2.5)
-        seconds = compare(sides, programs.training_step)
-        yield ratio("training step, speed-up, tcp", seconds, "Gloo", "tcp", target=1.3)
-        yield ratio("training step, speed-up, shm", seconds, "Gloo", "shm")
-        yield ratio(
-            "training step, staged time", seconds, "staged", "tcp", target=1.1, ceiling=True
-        )
-        yield ratio("the same, with both on Eigen", seconds, "staged", "Eigen")
-        del sides["Gloo"], sides["shm"], sides["Eigen"]
+        del sides["Gloo"], sides["shm"]
         for label, size in SIZES.items():
             seconds = compare(sides, programs.in_loop, "all-reduce", size)
             name, target = f"all-reduce in a loop, {label}, staged time", _STAGED_TARGETS.get(label)
