@@ -6,6 +6,7 @@ VENV ?= .venv
 JAX ?= jax
 INSTALL ?= $(BIN)/python -m pip install --quiet --no-compile
 PYTEST_ARGS ?=
+BENCH_ARGS ?=
 TLS_TESTS := $(addprefix tests/,job/test_failures.py job/test_exits.py job/test_mismatches.py \
 	job/test_networks.py job/test_outcomes.py recovery/test_blocks.py recovery/test_chaos.py \
 	recovery/test_launched.py launch/test_launcher_lost_hosts.py)
@@ -76,8 +77,8 @@ typecheck: $(VENV)/.weft $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/mypy --config-file examples/iree_device/pyproject.toml examples/iree_device/python
 
-bench: $(VENV)/.weft $(VENV)/.test $(VENV)/.bench
-	$(BIN)/python benchmarks/run.py
+bench: $(VENV)/.weft $(VENV)/.test $(VENV)/.bench $(VENV)/.mpich $(VENV)/.impi-rt
+	$(BIN)/python benchmarks/run.py $(BENCH_ARGS)
 
 clean:
 	rm -rf $(VENV) build
@@ -103,4 +104,9 @@ $(VENV)/.weft: $(SOURCES) $(VENV)/.jax $(VENV)/.headers
 $(addprefix $(VENV)/.,test lint bench iree libraries): $(VENV)/.%: pyproject.toml $(VENV)/.jax | $(VENV)/.weft
 	@$(call EXTRAS,$* $(if $(filter test,$*),examples)) > $@.txt
 	$(INSTALL) "$(JAX)" -r $@.txt
+	@touch $@
+
+# Each has an mpiexec and a libmpi of its own, so they lie apart. Intel's is only for x86-64.
+$(VENV)/.mpich $(VENV)/.impi-rt: $(VENV)/.%: | $(VENV)/.venv
+	$(if $(filter impi-rt,$*),-)$(INSTALL) --no-deps --ignore-installed --prefix $(VENV)/$* $*
 	@touch $@

@@ -16,7 +16,7 @@ import jobs
 _TRANSPORTS = {"tcp": "tcp,self", "shm": "sm,self"}
 _SECONDS_TO_START, _SECONDS_TO_END = 60, 10
 # Open MPI listens on every address, whichever it is told to use. This leaves it only loopback.
-_ISOLATED = [
+ISOLATED = [
     *("unshare", "--net", "--map-root-user", "sh", "-c"),
     'PATH=$PATH:/usr/sbin:/sbin ip link set lo up && exec "$0" "$@"',
 ]
@@ -42,7 +42,7 @@ def why_unavailable() -> str | None:
         return f"MPITRAMPOLINE_LIB is not set: {advice}"
     if not Path(library).is_file():
         return f"MPITRAMPOLINE_LIB is {library!r}, which is not a file: {advice}"
-    trial = subprocess.run([*_ISOLATED, "true"], capture_output=True, text=True)
+    trial = subprocess.run([*ISOLATED, "true"], capture_output=True, text=True)
     if trial.returncode:
         return f"it needs iproute2, and the right to make a namespace ({trial.stderr.strip()})"
     return None
@@ -52,7 +52,7 @@ class MpiJob(jobs.Job):
     """`size` processes of one device each. Its one child is mpirun."""
 
     def __init__(self, size: int, transport: str, env: dict[str, Any]) -> None:
-        mpirun = [*_ISOLATED, Path(sys.executable).with_name("mpirun"), "--allow-run-as-root"]
+        mpirun = [*ISOLATED, Path(sys.executable).with_name("mpirun"), "--allow-run-as-root"]
         # The caller binds the processes, in the same way as those of the other sides.
         mpirun += ["-n", str(size), "--bind-to", "none"]
         chosen = {"pml": "ob1", "btl": _TRANSPORTS[transport], "btl_tcp_if_include": "lo"}

@@ -4,12 +4,14 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import jobs
 import join_scale
 import netns
 import programs
-from harness import Figure, compare, duration, start
+from harness import Figure, Timing, compare, duration, quartiles, start
 
 MIB = 1 << 20
+_KINDS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "permute")
 
 
 def _links() -> list[list[dict[str, Any]]]:
@@ -22,24 +24,34 @@ def _bytes_between_hosts() -> int:
     return sum(each["bytes_sent"] for own in _links() for each in own if each["transport"] == "tcp")
 
 
+def _least_bytes(kind: str, size: int, hosts: int, devices: int) -> float:
+    """What each host must send, if it has so many devices. A permute goes round a ring."""
+    times = {"all-reduce": 2, "all-to-all": devices}.get(kind, 1)
+    return size if kind == "permute" else times * size * (hosts - 1) / hosts
+
+
 def shaped() -> Iterator[Figure]:
-    """A 64 MiB all-reduce between network namespaces, on links of 1 Gbit/s"""
-    size = 64 * MIB
-    for count, processes, devices in [(2, 1, 1), (4, 1, 1), (2, 2, 2)]:
+    """Large collectives between network namespaces, on links of 1 Gbit/s"""
+    for count, processes, devices in [(4, 1, 1), (2, 2, 2)]:
         with netns.network(count, rate="1gbit") as network:
             hosts = [host for host in network.hosts for _ in range(processes)]
             with start(["weft"], [devices] * len(hosts), hosts=hosts) as sides:
-                [seconds] = compare(sides, programs.in_loop, "all-reduce", size, rounds=3).values()
-                job = sides["weft"]
-                before = sum(job.run(_bytes_between_hosts))
-                job.run(programs.time, 1)
-                sent = (sum(job.run(_bytes_between_hosts)) - before) / count
-        least = 2 * (count - 1) / count * size
-        name = f"{count} hosts, {count * processes * devices} devices"
-        share = 100 * least * 8 / 1e9 / seconds
-        target = 90 if devices == 1 else None
-        yield Figure(f"{name}, of the bound", share, target, unit="%", detail=duration(seconds))
-        yield Figure(f"{name}, bytes over the least", sent / least, 1.01, ceiling=True)
+                for kind in _KINDS:
+                    yield from _against_the_bound(sides["weft"], kind, count, processes * devices)
+
+
+def _against_the_bound(job: jobs.Job, kind: str, hosts: int, devices: int) -> Iterator[Figure]:
+    size = 32 * MIB // (devices if kind == "all-to-all" else 1)
+    seconds = compare({"weft": job}, programs.in_loop, kind, size, rounds=5, steps=2)["weft"]
+    before = sum(job.run(_bytes_between_hosts))
+    job.run(programs.time, 1)
+    sent = (sum(job.run(_bytes_between_hosts)) - before) / hosts
+    least = _least_bytes(kind, size, hosts, devices)
+    shares = Timing.of(100 * least * 8 / 1e9 / each for each in seconds.rounds)
+    name, spread = f"{kind}, {hosts} hosts of {devices}", quartiles(shares.rounds)
+    detail = f"{size // MIB} MiB in {duration(seconds)}"
+    yield Figure(f"{name}, of the bound", shares, 93, unit="%", detail=detail, spread=spread)
+    yield Figure(f"{name}, bytes over the least", sent / least, 1.01, ceiling=True)
 
 
 def overlap() -> Iterator[Figure]:
@@ -63,11 +75,10 @@ def _compile_for(count: int) -> tuple[float, int]:
     return time.perf_counter() - began, psutil.Process().num_threads() - threads
 
 
-def _most_links_after_psums() -> int:
-    from arrays import psum_of_ranks
-
-    for size in (2, 1 << 18):
-        psum_of_ranks(size)
+def _most_links_after_small_collectives() -> int:
+    for kind in _KINDS:
+        programs.prepare(programs.in_loop, kind, 512)
+        programs.verify()
     return max(map(len, _links()))
 
 
@@ -78,8 +89,10 @@ def simulated() -> Iterator[Figure]:
     yield Figure("times that the reply is encoded", joined["encodings"], 1, ceiling=True, unit="")
     with start(["weft"], [64]) as sides:
         [(seconds, threads)] = sides["weft"].run(_compile_for, 1024)
-        [links] = sides["weft"].run(_most_links_after_psums)
+        links = {"1 host of 64": max(sides["weft"].run(_most_links_after_small_collectives))}
     detail = f"in {duration(seconds)}"
     yield Figure("threads to partition for 1,024", threads, 0, True, unit="", detail=detail)
-    detail = "log2(64) for small data, and the ring's 2 for large"
-    yield Figure("links of a rank, of 64, for all-reduces", links, 8, True, unit="", detail=detail)
+    with start(["tcp"], [8] * 8) as sides:
+        links["8 hosts of 8"] = max(sides["tcp"].run(_most_links_after_small_collectives))
+    for layout, most in links.items():
+        yield Figure(f"links of a device for small collectives, {layout}", most, 18, True, unit="")
