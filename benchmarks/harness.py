@@ -87,10 +87,11 @@ def ratio(name: str, seconds: Mapping[str, float], over: str, under: str, **opti
 def _environment(side: str) -> dict[str, Any]:
     if side in ("Gloo", "Gloo batch", "stock", "MPI tcp", "MPI shm"):
         return {"JAX_PLATFORMS": "cpu"}
-    if side == "Gloo, pages kept":
+    if side.endswith(", pages kept"):
         # glibc otherwise returns a block of 32 MiB or more to the kernel as soon as it is freed.
         kept = {"MMAP_MAX_": 0, "TRIM_THRESHOLD_": 1 << 30, "TOP_PAD_": 64 << 20}
-        return _environment("Gloo") | {f"MALLOC_{name}": value for name, value in kept.items()}
+        usual = _environment(side.partition(",")[0])
+        return usual | {f"MALLOC_{name}": value for name, value in kept.items()}
     if side == "plugin alone":
         path = f"vendor:{plugins.xla_cpu_plugin()}"
         return {"JAX_PLATFORMS": "vendor", "PJRT_NAMES_AND_LIBRARY_PATHS": path}
@@ -138,6 +139,7 @@ def start(
         started = {}
         for side in sides:
             env = {"PYTHONPATH": str(HERE), "JAX_NUM_CPU_DEVICES": devices[0], **_environment(side)}
+            env["OPENBLAS_NUM_THREADS"] = 1  # Every process checks its results at once.
             if side.startswith("MPI"):
                 job = MpiJob(len(devices), side.split()[1], env)
             else:

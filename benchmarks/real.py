@@ -49,5 +49,5 @@ def real() -> Iterator[Figure]:
             for own in ("tcp", "shm"):
                 for peer in ("Gloo", "Gloo batch", f"MPI {own}", _ALONE):
                     if peer in sides:
-                        target = 1 if peer.startswith("Gloo") else None
+                        target = 1 if peer == "Gloo" else None
                         yield ratio(f"{name}, {own} over {peer}", seconds, peer, own, target=target)

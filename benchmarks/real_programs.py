@@ -45,12 +45,15 @@ def ground_state(side: int, samples: int) -> Steps:
     ising = nk.operator.IsingJax(spins, graph, h=3.0)
     sampler = nk.sampler.MetropolisLocal(spins, n_chains=32)
     state = nk.vqs.MCState(sampler, nk.models.RBM(), n_samples=samples, seed=1, sampler_seed=2)
-    reconfiguration = nk.optimizer.SR(diag_shift=0.01)
+    reconfiguration = nk.optimizer.SR(diag_shift=0.01, solver_restart=True)
     driver = nk.driver.VMC(
         ising, nk.optimizer.Sgd(0.01), variational_state=state, preconditioner=reconfiguration
     )
+    initial = state.parameters
 
     def run(steps: int) -> Any:
+        # Or a difference in rounding would in time send some chain another way on some side.
+        state.parameters = initial
         driver.run(steps, show_progress=False)
         return driver.energy.mean, state.parameters
 

@@ -25,7 +25,7 @@ SECTIONS = {
     each.__name__: each
     for each in (
         *(speed.collectives, mpi.bare, mpi.wire, mpi.accounts),
-        *(real.real, speed.gloo, speed.training, speed.launches),
+        *(real.real, speed.gloo, speed.training, speed.staged_training, speed.launches),
         *(speed.steps, speed.vendor, speed.overhead, speed.crowded),
         compile_cost.compiles,
         *(recovery.blocks, recovery.losses),

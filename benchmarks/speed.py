@@ -38,7 +38,7 @@ def gloo() -> Iterator[Figure]:
 def training() -> Iterator[Figure]:
     """A data-parallel step on two processes, and where its speed-up over Gloo comes from"""
     kept = "Gloo, pages kept"
-    with start(["Gloo", kept, "tcp", "shm", "staged", "Eigen"]) as sides:
+    with start(["Gloo", kept, "tcp", "shm"]) as sides:
         seconds = compare(sides, programs.training_step)
         yield ratio("speed-up, tcp", seconds, "Gloo", "tcp", target=1.3)
         yield ratio("speed-up, shm", seconds, "Gloo", "shm")
@@ -48,11 +48,17 @@ def training() -> Iterator[Figure]:
         yield ratio("tcp, if it has no transposes either", by_hand, kept, "tcp")
         summed = compare(pair, programs.in_loop, "all-reduce", SIZES["16 MiB"])
         yield ratio("tcp, its all-reduce alone", summed, kept, "tcp")
-        # The vendor's plugin multiplies with Eigen, so only that side differs by weft alone.
-        yield ratio(
-            "staged time, both on Eigen", seconds, "staged", "Eigen", target=1.1, ceiling=True
-        )
-        yield ratio("staged time, over YNNPACK's", seconds, "staged", "tcp")
+
+
+def staged_training() -> Iterator[Figure]:
+    """The data-parallel step's time on xla_cpu_pjrt.so, over the built-in driver's, over TCP"""
+    kept = ["staged, pages kept", "Eigen, pages kept"]
+    with start(["tcp", "staged", "Eigen", *kept]) as sides:
+        seconds = compare(sides, programs.training_step)
+    # The plugin multiplies matrices with Eigen, and the built-in driver usually with YNNPACK.
+    yield ratio("both on Eigen", seconds, "staged", "Eigen", target=1.1, ceiling=True)
+    yield ratio("the same, with no page faults", seconds, *kept)
+    yield ratio("each on its own library", seconds, "staged", "tcp")
 
 
 def launches() -> Iterator[Figure]:
