@@ -36,12 +36,10 @@ jobs.serve()
 
 
 def why_unavailable() -> str | None:
-    """jaxlib calls MPI through MPItrampoline, which loads a wrapper that no registry has."""
-    advice = f"set it to a libmpiwrapper.so that is built for the Open MPI in {sys.prefix}"
-    if not (library := os.environ.get("MPITRAMPOLINE_LIB")):
-        return f"MPITRAMPOLINE_LIB is not set: {advice}"
-    if not Path(library).is_file():
-        return f"MPITRAMPOLINE_LIB is {library!r}, which is not a file: {advice}"
+    """jaxlib calls MPI through MPItrampoline, which loads a wrapper that the user builds."""
+    # jaxlib itself refuses a bad value, when it is imported.
+    if "MPITRAMPOLINE_LIB" not in os.environ:
+        return f"set MPITRAMPOLINE_LIB to a libmpiwrapper.so built for the Open MPI in {sys.prefix}"
     trial = subprocess.run([*_ISOLATED, "true"], capture_output=True, text=True)
     if trial.returncode:
         return f"it needs iproute2, and the right to make a namespace ({trial.stderr.strip()})"
