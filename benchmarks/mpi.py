@@ -108,7 +108,7 @@ def bare() -> Iterator[Figure]:
 
 
 def fastest() -> Iterator[Figure]:
-    """Speed-up through shared memory with no JAX, on two processes, over the fastest of three MPIs"""
+    """Speed-up over the fastest of three MPIs, with no JAX, on two processes that share memory"""
     for name, mpi in _THROUGH_MEMORY.items():
         if not mpi.prefix.is_dir():
             pytest.skip(f"{name} is not in {mpi.prefix}. `make bench` installs it where it can.")

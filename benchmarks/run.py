@@ -1,6 +1,7 @@
 """Measures weft beside its peers, and prints each figure with its target.
 
-With no SECTIONS it runs them all. Run nothing else meanwhile. It exits with 1 if a target is missed.
+With no SECTIONS it runs them all. Run nothing else meanwhile.
+A missed target makes it exit with 1.
 """
 
 import dataclasses
@@ -29,7 +30,7 @@ SECTIONS = {
     each.__name__: each
     for each in (
         *(speed.collectives, mpi.fastest, mpi.bare, mpi.wire, mpi.accounts),
-        *(real.real, speed.gloo, speed.training, speed.launches),
+        *(real.real, speed.gloo, speed.training, speed.staged_training, speed.launches),
         *(speed.steps, speed.vendor, speed.overhead, speed.crowded),
         compile_cost.compiles,
         *(recovery.blocks, recovery.losses),
