@@ -73,6 +73,15 @@ void InWaves(Engine& engine, size_t total, size_t step, Phases... phases) {
   }
 }
 
+// The same phase, a chunk at a time. A ring then has only one chunk on its way over each link,
+// which keeps the network's queues short.
+template <typename Phase>
+auto InChunks(Phase phase) {
+  return [phase](size_t offset, size_t size) {
+    ForEachPiece(size, kChunk, [&](size_t at, size_t chunk) { phase(offset + at, chunk); });
+  };
+}
+
 // How much of each device's share goes in one wave.
 inline size_t ShareOfWave(const Group& group) {
   const size_t share = kWave / group.size() / kLargestElement * kLargestElement;

@@ -75,7 +75,7 @@ void GatherByRing(Engine& engine, const Group& group, Bytes in, MutableBytes out
       PostBroadcast(engine, group.island, piece(place, offset, size));
     }
   };
-  InWaves(engine, in.size(), ShareOfWave(group), to_leader, between_leaders, from_leader);
+  InWaves(engine, in.size(), ShareOfWave(group), to_leader, InChunks(between_leaders), from_leader);
 }
 
 }  // namespace

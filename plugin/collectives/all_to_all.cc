@@ -2,6 +2,10 @@
 //
 // Direct: every byte has one destination and goes straight there.
 //
+// In turn, for large data between hosts: the same, but all at once it would overflow a switch's
+// queues. So in turn k, devices whose places add up to k swap a piece, and each sends only a little
+// ahead of what it has received.
+//
 // Relayed, for small data and more than a few devices: each island gathers at its leader, which
 // makes a parcel for each island. A parcel that has to go k islands ahead makes one hop for each
 // bit of k, and a round makes the hops of one length (Bruck's algorithm). The leaders then scatter.
@@ -24,6 +28,32 @@ void SwapDirectly(Engine& engine, const Team& team, Bytes in, MutableBytes out) 
   }
   engine.Complete();
   Copy(share(in, 0), share(out, 0));
+}
+
+void SwapInTurn(Engine& engine, const Group& group, Bytes in, MutableBytes out) {
+  constexpr size_t kPiece = kChunk / 2;
+  const Team& ring = group.ring;
+  const size_t whole = in.size() / ring.size();
+  const size_t ahead = (group.has_two_levels() ? kPiece : kChunk) / std::min(whole, kPiece);
+  const auto share = [&](auto all, int place) {
+    return Share(all, group.shares[place], ring.size());
+  };
+  const auto near = group.Places(group.own_island);
+  std::vector<const Receive*> from_afar(ahead);
+  ForEachPiece(whole, kPiece, [&](size_t offset, size_t size) {
+    for (int turn = 0; turn < ring.size(); ++turn) {
+      const int place = Wrap(turn - ring.me, ring.size()), peer = ring.devices[place];
+      if (place == ring.me) continue;
+      const bool is_far = place < near.front() || place > near.back();
+      const Receive* const earlier = is_far ? from_afar[from_afar.size() - ahead] : nullptr;
+      engine.Post(Send(peer, share(in, place).subspan(offset, size), earlier));
+      const Receive* const receive =
+          engine.Post(Receive(peer, share(out, place).subspan(offset, size)));
+      if (is_far) from_afar.push_back(receive);
+    }
+  });
+  engine.Complete();
+  Copy(share(in, ring.me), share(out, ring.me));
 }
 
 class Relaying {
@@ -117,6 +147,9 @@ void AllToAll(Engine& engine, const Group& group, Bytes in, MutableBytes out) {
   if (!IsFew(group) && in.size() <= kLargestRelayed * group.size()) {
     Relaying relaying(group, in.size());
     if (relaying.scratch_size() <= kMostScratch) return relaying.Run(engine, in, out);
+  }
+  if (group.spans_hosts && group.size() > 2 && in.size() > 2 * kChunk) {
+    return SwapInTurn(engine, group, in, out);
   }
   SwapDirectly(engine, group.ordered, in, out);
 }

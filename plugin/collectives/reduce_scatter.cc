@@ -64,7 +64,7 @@ void ScatterByRing(Engine& engine, const Group& group, Kernel kernel, Bytes in, 
   };
   const auto sum = [&](int place, size_t offset, size_t size) {
     if (place == group.ring.me && group.leads()) return out.subspan(offset, size);
-    return scratch.subspan(offset / step % waves * wave + place * step, size);
+    return scratch.subspan(offset / step % waves * wave + place * step + offset % step, size);
   };
   const auto to_leader = [&](size_t offset, size_t size) {
     for (int place = 0; !is_alone && place < group.size(); ++place) {
@@ -95,7 +95,7 @@ void ScatterByRing(Engine& engine, const Group& group, Kernel kernel, Bytes in, 
       engine.Post(Send(group.ring.devices[place], sum(place, offset, size)));
     }
   };
-  InWaves(engine, out.size(), step, to_leader, between_leaders, from_leader);
+  InWaves(engine, out.size(), step, to_leader, InChunks(between_leaders), from_leader);
 }
 
 }  // namespace

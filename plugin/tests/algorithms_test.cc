@@ -105,7 +105,7 @@ TEST_CASE("rings of several waves" *
     Cluster cluster(layout);
     const std::vector<int> all = cluster.devices();
     const size_t share = ShareOfWave(Group(all, 0, cluster.node(0).fabric()));
-    for (const OpKind kind : {OpKind::kAllGather, OpKind::kReduceScatter}) {
+    for (const OpKind kind : {OpKind::kAllGather, OpKind::kReduceScatter, OpKind::kAllToAll}) {
       CheckAround(cluster, kind, all, {share, 4 * share});
     }
     for (const bool in_place : {false, true}) {

@@ -1,8 +1,8 @@
 #include "transport/socket.h"
 
+#include <linux/tcp.h>
 #include <netdb.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
@@ -192,8 +192,18 @@ void TuneTcp(const Fd& socket) {
   SetOption(socket, IPPROTO_TCP, TCP_KEEPCNT, WholeSeconds(kSilenceLimit) / kProbeSeconds - 1);
 }
 
-void LimitUnsent(const Fd& socket, int size) {
-  SetOption(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, size);
+void Limit(const Fd& socket, SendLimits limits) {
+  SetOption(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, limits.unsent);
+  // The kernel doubles it, to allow for its own records.
+  if (limits.buffered > 0) SetOption(socket, SOL_SOCKET, SO_SNDBUF, limits.buffered / 2);
+}
+
+Duration QuickestRoundTrip(const Fd& socket) {
+  tcp_info info{};
+  socklen_t size = sizeof(info);
+  info.tcpi_min_rtt = UINT32_MAX;
+  getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &size);
+  return info.tcpi_min_rtt * 1us;
 }
 
 // Keep-alive covers only idle connections. TCP_USER_TIMEOUT would cover the rest, but it also ends

@@ -39,8 +39,14 @@ Fd ConnectTcp(const std::string& address, int port, const DeadlineCheck& check_d
               const Interface& from = {});
 // Sets the options of a connected TCP socket: no delay, and keep-alive probes.
 void TuneTcp(const Fd& socket);
-// Has it take no more while `size` bytes have yet to leave this host.
-void LimitUnsent(const Fd& socket, int size);
+// A socket takes no more while it has so many bytes. 0 leaves that to the system.
+struct SendLimits {
+  int unsent = 0;    // That have yet to leave this host.
+  int buffered = 0;  // Those, and the ones on their way.
+};
+void Limit(const Fd& socket, SendLimits limits);
+// Over an hour if it is unknown.
+Duration QuickestRoundTrip(const Fd& socket);
 // Throws LinkError if the other host has acknowledged nothing for kSilenceLimit.
 void CheckNotSilent(const Fd& socket);
 // Throws LinkError if the kernel has given the connection up.

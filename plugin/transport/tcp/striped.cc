@@ -24,6 +24,15 @@ constexpr int kMostUnsent = 2 * kPiece;
 constexpr size_t kLongestHead = 1024;
 constexpr std::byte kGreeting[1] = {};
 
+// Bytes beyond what a path holds only queue at a switch, where they delay the acknowledgements of
+// the opposite flows. On a short path, each connection gets room for what one core can send in a
+// round trip. A longer one needs more than a program may ask for, and keeps the kernel's tuning.
+SendLimits LimitsFor(Duration round_trip) {
+  constexpr int64_t kBytesPerMicrosecond = 4000, kMostAllowed = 400 << 10;
+  const int64_t needed = std::max<int64_t>(round_trip / 1us * kBytesPerMicrosecond, kMostUnsent);
+  return {kMostUnsent, needed <= kMostAllowed ? static_cast<int>(needed) : 0};
+}
+
 struct PieceHeader {
   uint32_t size : 24;
   uint32_t next : 7;
@@ -127,7 +136,8 @@ class StripedLink final : public Link {
     for (auto& [index, arrival] : arrivals_->Take()) {
       if (index >= std::ssize(stripes_)) stripes_.resize(index + 1);
       stripes_[index] = {std::move(arrival), Stripe::kNew};
-      for (const int each : {0, index}) stripes_[each].connection->wire()->LimitUnsent(kMostUnsent);
+      const SendLimits limits = LimitsFor(stripes_[0].connection->wire()->QuickestRoundTrip());
+      for (const int each : {0, index}) stripes_[each].connection->wire()->Limit(limits);
     }
   }
 

@@ -112,9 +112,14 @@ void Wire::SetWaker(std::shared_ptr<Waker> waker) {
   waker_ = std::move(waker);
 }
 
-void Wire::LimitUnsent(int size) {
+void Wire::Limit(SendLimits limits) {
   std::lock_guard lock(mutex_);
-  weft::LimitUnsent(socket_, most_unsent_ = size);
+  weft::Limit(socket_, limits_ = limits);
+}
+
+Duration Wire::QuickestRoundTrip() const {
+  std::lock_guard lock(mutex_);
+  return weft::QuickestRoundTrip(socket_);
 }
 
 void Wire::CheckHealth() {
@@ -230,7 +235,7 @@ bool Wire::Attach(Fd socket, uint64_t offer, uint64_t position) {
   if (!fault_ || offer != offer_) return false;
   if (position < outbox_.begin() || position > outbox_.end()) return false;
   socket_ = std::move(socket);
-  weft::LimitUnsent(socket_, most_unsent_);
+  weft::Limit(socket_, limits_);
   attached_ = offer;
   fault_.reset();
   sent_ = acknowledged_ = position;

@@ -47,8 +47,9 @@ class Wire {
   // What to poll, which is nothing while it has no socket. `waker` then tells of a change.
   pollfd Watch(short events) const;
   void SetWaker(std::shared_ptr<Waker> waker);
-  // As weft::LimitUnsent, for every socket that it will have.
-  void LimitUnsent(int size);
+  // For every socket that it will have.
+  void Limit(SendLimits limits);
+  Duration QuickestRoundTrip() const;
   // Gives up a socket whose peer's host has been silent for too long.
   void CheckHealth();
   // For a socket that is to go on in another role. Nothing may be left to send.
@@ -105,7 +106,7 @@ class Wire {
   uint64_t offer_ = 0, attached_ = 0;
   bool is_deciding_ = false;  // On `offer_`.
 
-  int most_unsent_ = 0;  // 0 is the system's limit.
+  SendLimits limits_;
   Outbox outbox_;
   uint64_t sent_ = 0;
   uint64_t acknowledged_ = 0;  // When the kernel was last asked.
