@@ -22,6 +22,8 @@ target_compile_options(weft_options
 if(WEFT_SANITIZE)
   target_compile_options(weft_options INTERFACE -fsanitize=${WEFT_SANITIZE}
                                                 -fno-sanitize-recover=all -g1)
+  # ThreadSanitizer ignores fences. The one that weft has orders a wake-up, and guards no data.
+  target_compile_options(weft_options INTERFACE $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
   target_link_options(weft_options INTERFACE -fsanitize=${WEFT_SANITIZE})
 endif()
 

@@ -129,10 +129,11 @@ void Engine::Await(const Operation& operation, const std::function<bool(Duration
 }
 
 void Engine::Complete() {
+  if (!is_recorded_) Advance(sending_);
+  RecordStart();
   spinner_.Reset();
   while (!sending_.empty() || !receiving_.empty()) {
     const bool sent = Advance(sending_);
-    RecordStart();
     if (Advance(receiving_) || sent) {
       spinner_.Reset();
       monitor_.Progress();

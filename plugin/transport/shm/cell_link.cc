@@ -9,10 +9,8 @@
 namespace weft {
 namespace {
 
-// All of its lines at once, or the rest would cost another miss.
-void Fetch(const CellLink::Slot& slot) {
-  for (size_t at = 0; at < sizeof(slot); at += 64) __builtin_prefetch(&BytesOf(slot)[at]);
-}
+// After a longer one, the caller would lose more by coming back to flush than by waiting now.
+constexpr size_t kQuickCopy = 2 << 10;
 
 }  // namespace
 
@@ -51,12 +49,28 @@ void CellLink::Collect(Returns returns) {
   }
 }
 
+// All of its lines at once, or the rest would cost another miss. Most exchanges are even, so it is
+// likely to be as long as the latest in either direction.
+void CellLink::FetchNext() const {
+  const Bytes slot = BytesOf(in_.slots[read_ % kSlots]).first(offsetof(Slot, bytes) + likely_size_);
+  for (size_t at = 0; at < slot.size(); at += 64) __builtin_prefetch(&slot[at]);
+}
+
 void CellLink::Publish(Slot& slot) {
+  likely_size_ = slot.size;
   slot.returns = returns_;
-  slot.number.store(++written_);
+  slot.number.store(++written_, std::memory_order_release);
+  is_flushed_ = false;
   // The answer is often there already.
-  Fetch(in_.slots[read_ % kSlots]);
+  FetchNext();
+}
+
+// The fence waits for the slot's lines to come from the reader's cache, so it is left until later.
+bool CellLink::Flush() {
+  if (std::exchange(is_flushed_, true)) return true;
+  std::atomic_thread_fence(std::memory_order_seq_cst);
   if (out_.reader_asleep.load() && out_.reader_asleep.exchange(false)) WakePeer();
+  return true;
 }
 
 size_t CellLink::Send(Bytes head, Bytes body) {
@@ -67,6 +81,7 @@ size_t CellLink::Send(Bytes head, Bytes body) {
   Slot* const slot = FreeSlot();
   if (slot == nullptr || (wants_cell_ && !HasCell())) {
     if (peer_gone_) throw LinkError::Closed();
+    Flush();
     return 0;
   }
   body = body.first(std::min(body.size(), kCellSize));
@@ -80,12 +95,13 @@ size_t CellLink::Send(Bytes head, Bytes body) {
   slot->cell_size = body.size();
   cells_owed_ = std::min(cells_owed_ + wants_cell_, kCellsEach);
   Publish(*slot);
+  if (body.size() > kQuickCopy) Flush();
   return head.size() + body.size();
 }
 
 bool CellLink::OpenSlot() {
   const Slot& slot = in_.slots[read_ % kSlots];
-  Fetch(slot);
+  FetchNext();
   const bool ended = peer_gone_ || in_.closed.load(std::memory_order_acquire);
   if (slot.number.load(std::memory_order_acquire) != read_ + 1) {
     if (ended) throw LinkError::Closed();
@@ -95,6 +111,7 @@ bool CellLink::OpenSlot() {
   cell_ = slot.cell;
   Collect(slot.returns);
   ready_ = Bytes(slot.bytes).first(std::min<size_t>(slot.size, sizeof(slot.bytes)));
+  likely_size_ = ready_.size();
   if (cell_ < std::size(memory_->cells)) {
     later_ = Bytes(memory_->cells[cell_]).first(std::min<size_t>(slot.cell_size, kCellSize));
     __builtin_prefetch(later_.data());

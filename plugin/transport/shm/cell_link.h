@@ -35,11 +35,11 @@ class CellLink : public Link {
     static constexpr uint8_t kNoCell = 15, kLoan = 14;
 
     std::atomic<uint32_t> number;  // From 1. It is written last.
-    uint32_t cell_size : 20;
+    uint32_t cell_size : 19;
     uint32_t cell : 4;
-    uint32_t size : 8;
+    uint32_t size : 9;
     Returns returns;  // The other direction's, which saves its writer a cache miss.
-    std::byte bytes[2 * kApart - 16];
+    std::byte bytes[3 * kApart - 16];
   };
 
   struct Direction {
@@ -64,6 +64,8 @@ class CellLink : public Link {
   CellLink(std::shared_ptr<Memory> memory, int side);
 
   size_t Send(Bytes head, Bytes body) override;
+  bool Flush() final;
+  bool flushed() const final { return is_flushed_; }
   Bytes Peek() override;
   void Consume(size_t size) override;
   size_t Read(MutableBytes into) override;
@@ -91,12 +93,14 @@ class CellLink : public Link {
  private:
   bool HasCell();
   void Collect(Returns returns);
+  void FetchNext() const;
   bool OpenSlot();
   void CloseSlot();
 
   uint32_t written_ = 0;
   uint32_t peer_read_ = 0;  // As last seen. Looking again costs a cache miss.
   bool wants_cell_ = false;
+  bool is_flushed_ = true;
 
   // This side's empty cells, from the coldest to the hottest.
   std::array<uint8_t, kCellsEach> empty_;
@@ -107,6 +111,7 @@ class CellLink : public Link {
   Returns returns_{};
 
   uint32_t read_ = 0;
+  size_t likely_size_ = 0;
   const Slot* reading_ = nullptr;
   uint8_t cell_ = Slot::kNoCell;
   Bytes ready_;  // What is left of that slot's own bytes, or of its cell's,

@@ -44,6 +44,7 @@ class LocalLink final : public CellLink {
     slot->size = head.size();
     slot->cell = Slot::kLoan;
     Publish(*slot);
+    Flush();
     return head.size();
   }
 
