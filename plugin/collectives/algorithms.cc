@@ -19,7 +19,7 @@ void AllReduceMany(Engine& engine, const Group& group, Kernel kernel, std::span<
       AllReduce(engine, group, kernel, inputs[first], outputs[first]);
       continue;
     }
-    const MutableBytes packed = engine.Scratch(total);
+    const MutableBytes packed = engine.Packing(total);
     for (size_t i = first, at = 0; i < last; at += inputs[i++].size()) {
       Copy(inputs[i], packed.subspan(at));
     }

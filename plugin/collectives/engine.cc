@@ -254,12 +254,12 @@ void Engine::Sleep() {
   monitor_.Waiting(peers);
 }
 
-MutableBytes Engine::Scratch(size_t size) {
-  if (scratch_size_ < size) {
-    scratch_ = std::make_unique_for_overwrite<std::byte[]>(size);
-    scratch_size_ = size;
+MutableBytes Engine::Room::AtLeast(size_t wanted) {
+  if (size < wanted) {
+    memory = std::make_unique_for_overwrite<std::byte[]>(wanted);
+    size = wanted;
   }
-  return {scratch_.get(), size};
+  return {memory.get(), wanted};
 }
 
 void Engine::GiveUp() {

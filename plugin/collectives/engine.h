@@ -49,8 +49,10 @@ class Engine {
   const Send* Post(const Send& send) { return sending_.Add(send); }
   const Receive* Post(const Receive& receive) { return receiving_.Add(receive); }
   void Complete();
-  // For algorithms: memory that lasts until the next call.
-  MutableBytes Scratch(size_t size);
+  // For algorithms: memory that lasts until the next call. The second is for operands that are
+  // packed together, and lasts through the algorithm that they are then given to.
+  MutableBytes Scratch(size_t size) { return scratch_.AtLeast(size); }
+  MutableBytes Packing(size_t size) { return packing_.AtLeast(size); }
   Window& window() { return window_; }
   // For algorithms: throws why another device of this process has left the collective.
   [[noreturn]] void GiveUp();
@@ -76,6 +78,14 @@ class Engine {
     Channel channel;
     const Transport transport;
     Account& account;
+  };
+
+  // Pages that are never written cost nothing.
+  struct Room {
+    MutableBytes AtLeast(size_t wanted);
+
+    std::unique_ptr<std::byte[]> memory;
+    size_t size = 0;
   };
 
   template <typename Work>
@@ -113,8 +123,7 @@ class Engine {
 
   Lines<Send, Peer> sending_;
   Lines<Receive, Peer> receiving_;
-  std::unique_ptr<std::byte[]> scratch_;
-  size_t scratch_size_ = 0;
+  Room scratch_, packing_;
   Window window_;
 };
 

@@ -130,26 +130,29 @@ TEST_CASE("permuted groups and subgroups") {
 }
 
 TEST_CASE("an all-reduce of many operands") {
-  Cluster cluster(Hosts(3));
   const std::vector<size_t> sizes{4, 0, 400, kChunk - 404, 4, kChunk + 4, 8, 8};
-  CheckNoErrors(cluster.Launch(cluster.devices(), [&](Engine& engine) {
-    const int self = engine.device();
-    std::vector<Buffer> results, sums;
-    std::vector<Bytes> inputs;
-    for (size_t i = 0; i < sizes.size(); ++i) {
-      inputs.push_back(Noise(3 * i + self, sizes[i]));
-      results.emplace_back(sizes[i]);
-      sums.emplace_back(sizes[i]);
-      for (const int device : {0, 1, 2}) AddWords(sums[i], Noise(3 * i + device, sizes[i]));
-    }
-    engine.Run(MakeOperation(cluster.NodeOf(self), OpKind::kAllReduce, {0, 1, 2}, self), inputs,
-               std::vector<MutableBytes>(results.begin(), results.end()));
-    for (size_t i = 0; i < sizes.size(); ++i) CHECK(Same(results[i], sums[i]));
-  }));
+  for (const Layout& layout : {Hosts(3), Layout{{5}}, Layout{{2}, {1, 1}, {1}}}) {
+    Cluster cluster(layout);
+    const std::vector<int> all = cluster.devices();
+    CheckNoErrors(cluster.Launch(all, [&](Engine& engine) {
+      const int self = engine.device();
+      std::vector<Buffer> results, sums;
+      std::vector<Bytes> inputs;
+      for (size_t i = 0; i < sizes.size(); ++i) {
+        inputs.push_back(Noise(5 * i + self, sizes[i]));
+        results.emplace_back(sizes[i]);
+        sums.emplace_back(sizes[i]);
+        for (const int device : all) AddWords(sums[i], Noise(5 * i + device, sizes[i]));
+      }
+      engine.Run(MakeOperation(cluster.NodeOf(self), OpKind::kAllReduce, all, self), inputs,
+                 std::vector<MutableBytes>(results.begin(), results.end()));
+      for (size_t i = 0; i < sizes.size(); ++i) CHECK(Same(results[i], sums[i]));
+    }));
+  }
 }
 
 TEST_CASE("every replica gets the same bits, run after run") {
-  for (const Layout& layout : {Hosts(2), Hosts(5), Layout{{2, 1}, {2}, {1}}}) {
+  for (const Layout& layout : {Hosts(2), Hosts(5), Layout{{5}}, Layout{{2, 1}, {2}, {1}}}) {
     Cluster cluster(layout);
     const std::vector<int> devices = cluster.devices();
     for (const auto& [reducer, dtype] :

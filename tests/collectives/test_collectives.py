@@ -23,7 +23,7 @@ VENDORS += ["1+1-tcp-iree", "2+2-shm-iree"]
 everywhere = pytest.mark.on(*BUILT_IN, *VENDORS)
 on_four = pytest.mark.on("4", "2+2-tcp", "1+3-shm", "2+2-shm-toy", "2+2-tcp-xla", "2+2-shm-iree")
 
-# plugin/collectives: kSmall, kChunk and the rings' size, and kMaxFramePayload.
+# plugin/collectives: kSmall, kChunk and a cell's size, and kMaxFramePayload.
 BOUNDARIES = [32 << 10, 256 << 10, 1 << 20]
 
 
