@@ -83,6 +83,7 @@ add_library(
   device/gate.cc
   device/host_memory.cc
   device/shape.cc
+  runtime/background.cc
   runtime/backlog.cc
   runtime/buffer.cc
   runtime/client.cc

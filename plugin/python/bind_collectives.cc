@@ -68,6 +68,7 @@ Operation ToOperation(nb::handle role, uint32_t index, const Node& node, int dev
 void BindCollectives(nb::module_& module) {
   module.def("collective_handler", [] { return nb::capsule(CollectiveHandler()); });
   module.def("background_handler", [] { return nb::capsule(BackgroundHandler()); });
+  module.def("wait_handler", [] { return nb::capsule(WaitHandler()); });
   module.def("unreachable_handler", [] { return nb::capsule(UnreachableHandler()); });
 
   nb::enum_<OpKind> kinds(module, "OpKind");

@@ -42,6 +42,8 @@ Block ToBlock(nb::handle message) {
     Read(each, "comparison", step.comparison);
     Read(each, "background", step.background);
     Read(each, "collectives", step.collectives);
+    Read(each, "overwritten", step.overwritten);
+    Read(each, "taken", step.taken);
     for (const nb::handle type : each.attr("output_types")) {
       ElementType element;
       Dims dims;

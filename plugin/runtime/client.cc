@@ -6,7 +6,7 @@ namespace weft {
 namespace {
 
 std::string ThreadName(const Stream& stream) {
-  constexpr const char* kNames[] = {"device", "launch", "copy", "transfer", "host"};
+  constexpr const char* kNames[] = {"device", "launch", "transfer", "host"};
   return Cat("weft-", kNames[static_cast<int>(stream.kind)], "-", stream.device);
 }
 

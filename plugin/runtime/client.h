@@ -23,7 +23,6 @@ struct Stream {
   enum class Kind {
     kCollectives,  // A device's launches that have collectives.
     kCaller,       // Its other launches and copies, apart for each thread that asks for them.
-    kBackground,   // What a plan does beside its collectives.
     kTransfer,     // Copies to or from one device of another process.
     kHost,         // Copies of finished arrays to the host.
   };

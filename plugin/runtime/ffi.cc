@@ -1,8 +1,8 @@
 #include "runtime/ffi.h"
 
+#include <algorithm>
 #include <cstring>
 
-#include "base/thread.h"
 #include "runtime/launch_context.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -11,8 +11,7 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-ffi::Error CurrentFfiError() {
-  const Error error = CurrentError();
+ffi::Error ToFfi(const Error& error) {
   return ffi::Error(static_cast<ffi::ErrorCode>(error.code()), error.what());
 }
 
@@ -35,13 +34,34 @@ class Call {
       throw Error(Code::kInvalidArgument, "weft: only weft's compiler may call its collectives");
     }
     std::memcpy(&context_, inputs_[0].data(), sizeof(context_));
-    std::memcpy(outputs_[0].data(), &context_, sizeof(context_));
     index_ = index;
+    std::memcpy(outputs_[0].data(), &context_, sizeof(context_));
   }
 
   void Run() const {
+    if (index_ == LaunchContext::kTicket) {
+      std::memcpy(outputs_.at(1).data(), &context_, sizeof(context_));
+      return;
+    }
     context_->Run(index_, std::span(inputs_).subspan(1), std::span(outputs_).subspan(1));
   }
+
+  void RunAndClearTicket() const {
+    Run();
+    std::ranges::fill(outputs_[0], std::byte{0});
+  }
+
+  void RunUnlessCleared() const {
+    if (std::ranges::all_of(inputs_.at(1), [](std::byte each) { return each == std::byte{0}; })) {
+      return;
+    }
+    const auto results = std::span(outputs_).subspan(1);
+    const size_t count = inputs_.size() - 2 - results.size();
+    context_->Run(index_, std::span(inputs_).last(count > 0 ? count : results.size()), results);
+    background().NoteRun(index_);
+  }
+
+  Background& background() const { return context_->background(); }
 
  private:
   std::vector<Bytes> inputs_;
@@ -50,43 +70,40 @@ class Call {
   int32_t index_ = 0;
 };
 
+template <void (Call::*kRun)() const>
 ffi::Error RunHere(ffi::RemainingArgs operands, ffi::RemainingRets results, int32_t index) {
   thread_local Call call;
   try {
     call.Read(operands, results, index);
-    call.Run();
+    (call.*kRun)();
     return ffi::Error::Success();
   } catch (...) {
-    return CurrentFfiError();
+    return ToFfi(CurrentError());
   }
 }
 
-// The new thread inherits this one's floating-point mode, so it treats subnormals as XLA does.
-ffi::Future RunInBackground(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                            int32_t index) {
+ffi::Future RunInBackground(ffi::RemainingArgs operands, ffi::RemainingRets results, int32_t index,
+                            int32_t after) {
   ffi::Promise promise;
   ffi::Future future(promise);
   try {
     Call call;
     call.Read(operands, results, index);
-    StartThread("weft-collective", [call = std::move(call), promise]() mutable {
-      try {
-        call.Run();
-      } catch (...) {
-        return promise.SetError(CurrentFfiError());
-      }
-      promise.SetAvailable();
-    }).detach();
+    call.background().Submit({index, after, [call] { call.RunAndClearTicket(); },
+                              [promise](bool, const std::optional<Error>& error) mutable {
+                                error ? promise.SetError(ToFfi(*error)) : promise.SetAvailable();
+                              }});
   } catch (...) {
-    promise.SetError(CurrentFfiError());
+    promise.SetError(ToFfi(CurrentError()));
   }
   return future;
 }
 
 auto Signature() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<int32_t>("index"); }
 
-XLA_FFI_DEFINE_HANDLER(kHere, RunHere, Signature());
-XLA_FFI_DEFINE_HANDLER(kInBackground, RunInBackground, Signature());
+XLA_FFI_DEFINE_HANDLER(kHere, RunHere<&Call::Run>, Signature());
+XLA_FFI_DEFINE_HANDLER(kInBackground, RunInBackground, Signature().Attr<int32_t>("after"));
+XLA_FFI_DEFINE_HANDLER(kWait, RunHere<&Call::RunUnlessCleared>, Signature());
 XLA_FFI_DEFINE_HANDLER(
     kUnreachable,
     [](ffi::RemainingArgs, ffi::RemainingRets) {
@@ -98,6 +115,7 @@ XLA_FFI_DEFINE_HANDLER(
 
 void* CollectiveHandler() { return reinterpret_cast<void*>(kHere); }
 void* BackgroundHandler() { return reinterpret_cast<void*>(kInBackground); }
+void* WaitHandler() { return reinterpret_cast<void*>(kWait); }
 void* UnreachableHandler() { return reinterpret_cast<void*>(kUnreachable); }
 
 }  // namespace weft

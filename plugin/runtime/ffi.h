@@ -8,8 +8,15 @@ namespace weft {
 // calls keep their order.
 void* CollectiveHandler();
 
-// The same, but it runs the collective on a thread of its own and gives XLA a future.
+// Runs a collective in the background, behind the one with the index `after`, and gives XLA a
+// future. In place of the chain it has a ticket, a copy of the address that it clears if it has
+// run.
 void* BackgroundHandler();
+
+// Takes the chain, that ticket, the results, and the operands unless they are the results. It hands
+// on the chain and the results, and first runs the collective if the ticket wasn't cleared. XLA may
+// start background calls in any order, or drop one when another call fails, so they can't insist.
+void* WaitHandler();
 
 // One for a call that is never made, but that XLA must not remove.
 void* UnreachableHandler();

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "job/device_launch.h"
+#include "runtime/background.h"
 #include "runtime/program.h"
 
 namespace weft {
@@ -12,9 +13,11 @@ namespace weft {
 // every device.
 class LaunchContext {
  public:
-  // As the index of a program's call: one that does nothing, and the one that reports success.
+  // As the index of a program's call: one that does nothing, the one that reports success, and
+  // one that only copies this object's address.
   static constexpr int kNothing = -1;
   static constexpr int kSuccess = -2;
+  static constexpr int kTicket = -3;
 
   LaunchContext(std::shared_ptr<const Program> program, int device)
       : program_(std::move(program)),
@@ -36,6 +39,8 @@ class LaunchContext {
            std::span<const MutableBytes> outputs);
   void Await(int index, const std::function<bool(Duration)>& is_over);
   const Operation& operation(int index) const { return operations_.at(index); }
+  // Nothing else may use the links while it has a job.
+  Background& background() { return background_; }
   // Waits for all of the program's devices.
   void Barrier() { Run(operations_.size() - 1, {}, {}); }
 
@@ -55,6 +60,7 @@ class LaunchContext {
   const EventPtr reported_;
   std::optional<DeviceLaunch> launch_;
   std::optional<Error> error_;
+  Background background_;
 };
 
 }  // namespace weft

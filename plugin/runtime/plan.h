@@ -27,7 +27,8 @@ struct Step {
     kFor,
     kConstant,
     kFetch,
-    kLibrary
+    kLibrary,
+    kWait
   };
   enum class Comparison { kLt, kLe, kGt, kGe, kNe, kEq };
 
@@ -42,6 +43,8 @@ struct Step {
   Comparison comparison = Comparison::kLt;
   bool background = false;
   std::vector<int> collectives;
+  std::vector<int> overwritten;
+  std::vector<int> taken;
 };
 
 struct Plan {

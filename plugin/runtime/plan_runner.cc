@@ -32,7 +32,7 @@ ValuePtr Scalar(const ShapePtr& shape, int64_t number) {
   static_assert(std::endian::native == std::endian::little);
   HostMemory memory = AllocateHost(sizeof(number));
   std::memcpy(memory.get(), &number, sizeof(number));
-  return std::make_shared<Value>(shape, std::move(memory));
+  return std::make_shared<Value>(shape, Value::Rows{std::move(memory)});
 }
 
 bool Holds(Step::Comparison comparison, int64_t left, int64_t right, const Shape& shape) {
@@ -50,6 +50,7 @@ class PlanRunner {
       : setting_(setting),
         device_(setting.client.device()),
         slots_(setting.program.plan.num_slots) {}
+  ~PlanRunner();
 
   EventPtr Run(std::vector<ArrayPtr>& arrays);
 
@@ -60,18 +61,22 @@ class PlanRunner {
   void RunStep(const Step& step, Values& values);
   void RunStage(const Step& step, Values& values);
   void RunCollective(const Step& step, Values& values);
+  void RunOnLinks(const Step& step, Values& values);
   bool Offer(const Step& step, Values& values);
   void RunLibrary(const Step& step, Values& values);
   void RunCallback(const Step& step, Values& values);
   void RunFor(const Step& step, Values& values);
 
+  void Store(const std::vector<int>& slots, Values& values);
+  // Gives the Communicator the collectives that were held back.
+  void OfferHeld();
+  bool IsBesideHeld(const Step& step) const;
+  // Waits until the background has no use for the links.
+  void Drain() { in_background_->Await(); }
   // Whether a step can go ahead while the library is at work.
   bool IsBesideFlight(const Step& step) const;
   void Land();
   int64_t ReadNumber(Value& value);
-  const Value::Worker& WorkerFor(const Step& step) const {
-    return step.background ? in_background_ : here_;
-  }
   // The launch fails if the event does.
   void Track(EventPtr event);
   void AwaitUnfinished(size_t most);
@@ -80,24 +85,20 @@ class PlanRunner {
   Device& device_;
   Values slots_;
   std::deque<EventPtr> unfinished_;
-  EventPtr stage_issued_ = Event::Succeeded();
+  EventPtr last_stage_ = Event::Succeeded();
+  EventPtr in_background_ = Event::Succeeded();
+  // A Communicator may block, so its background collectives wait until the next stage is queued.
+  std::vector<std::pair<const Step*, Values>> held_;
   std::optional<Library::Flight> flight_;
   std::span<const int> in_flight_;  // The slots that it fills.
-
-  const Value::Worker here_ = [](const std::function<void()>& work) {
-    work();
-    return Event::Succeeded();
-  };
-  // Even a driver whose calls return only when they are over then works beside the network.
-  const Value::Worker in_background_ = [this](std::function<void()> work) {
-    auto over = std::make_shared<Event>();
-    setting_.client.Submit({Stream::Kind::kBackground, setting_.device},
-                           [over, work = std::move(work)]() mutable {
-                             over->Set(Attempt([&] { std::exchange(work, nullptr)(); }));
-                           });
-    return over;
-  };
 };
+
+PlanRunner::~PlanRunner() {
+  if (in_background_->ready()) return;
+  // The plan has failed, and the launch can't end in the middle of a collective.
+  setting_.context->background().Cancel();
+  Attempt([&] { Drain(); });
+}
 
 EventPtr PlanRunner::Run(std::vector<ArrayPtr>& arrays) {
   Values values;
@@ -107,11 +108,11 @@ EventPtr PlanRunner::Run(std::vector<ArrayPtr>& arrays) {
   }
   arrays.clear();
   RunBlock(setting_.program.plan.main, values);
+  Drain();
   for (const Program::Output& output : setting_.program.outputs) {
     const ValuePtr value = std::move(values.at(arrays.size()));
-    arrays.push_back(IsToken(*output.shape)
-                         ? device_.Put(setting_.device, output.shape, {})
-                         : value->ToDevice(device_, setting_.device, here_).Await());
+    arrays.push_back(IsToken(*output.shape) ? device_.Put(setting_.device, output.shape, {})
+                                            : value->ToDevice(device_, setting_.device));
   }
   for (ArrayPtr& array : arrays) {
     // If it is also an argument or another result, donating one would take the other along.
@@ -121,22 +122,31 @@ EventPtr PlanRunner::Run(std::vector<ArrayPtr>& arrays) {
   return Join({unfinished_.begin(), unfinished_.end()});
 }
 
+void PlanRunner::Store(const std::vector<int>& slots, Values& values) {
+  for (size_t i = 0; i < slots.size(); ++i) slots_[slots[i]] = std::move(values.at(i));
+}
+
 void PlanRunner::RunBlock(const Block& block, Values& values) {
-  const auto store = [&](const std::vector<int>& slots) {
-    for (size_t i = 0; i < slots.size(); ++i) slots_[slots[i]] = std::move(values.at(i));
-  };
   const auto load = [&](const std::vector<int>& slots) {
     values.clear();
     for (const int slot : slots) values.push_back(slots_[slot]);
   };
-  store(block.arguments);
+  Store(block.arguments, values);
   for (const Step& step : block.steps) {
+    if (!held_.empty() && !IsBesideHeld(step)) OfferHeld();
     if (flight_ && !IsBesideFlight(step)) Land();
     load(step.inputs);
-    RunStep(step, values);
-    store(step.outputs);
+    for (const int slot : step.taken) slots_[slot].reset();
+    if (step.background && setting_.program.communicator) {
+      held_.emplace_back(&step, std::move(values));
+    } else {
+      RunStep(step, values);
+      Store(step.outputs, values);
+    }
     for (const int slot : step.dead) slots_[slot].reset();
+    if (step.kind == Step::Kind::kStage) OfferHeld();
   }
+  OfferHeld();
   Land();
   load(block.results);
   for (const int slot : block.leftovers) slots_[slot].reset();
@@ -160,7 +170,10 @@ void PlanRunner::RunStep(const Step& step, Values& values) {
     case kFetch:
       // A Communicator takes them where they are.
       if (setting_.program.communicator) return;
-      for (const ValuePtr& value : values) value->Fetch(device_, WorkerFor(step));
+      for (const ValuePtr& value : values) value->Fetch(device_);
+      return;
+    case kWait:
+      for (const ValuePtr& value : values) value->Await();
       return;
     case kWhile:
       for (;; RunBlock(step.blocks.at(1), values)) {
@@ -179,66 +192,90 @@ void PlanRunner::RunStep(const Step& step, Values& values) {
 }
 
 void PlanRunner::RunStage(const Step& step, Values& values) {
-  std::vector<Value::Pending> inputs, outputs(step.outputs.size());
-  inputs.reserve(values.size());
+  for (const int position : step.overwritten) {
+    ValuePtr& value = values.at(position);
+    const ArrayPtr& array = value->ToDevice(device_, setting_.device);
+    if (value.use_count() == 1 && array.use_count() == 1) continue;
+    value = std::make_shared<Value>(device_.Copy(array, setting_.device));
+  }
+  Execution execution{setting_.loaded.stages.at(step.index)};
+  execution.arguments.reserve(values.size());
   for (const ValuePtr& value : values) {
-    inputs.push_back(value->ToDevice(device_, setting_.device, here_));
+    execution.arguments.push_back(value->ToDevice(device_, setting_.device));
   }
-  // Stages reach the driver in order, since they may have effects or overwrite an argument.
-  stage_issued_->Await();
-  const auto done = std::make_shared<Event>();
-  stage_issued_ = WorkerFor(step)([&device = device_, inputs = std::move(inputs), outputs, done,
-                                   stage = setting_.loaded.stages.at(step.index)] {
-    Execution execution{stage};
-    const std::optional<Error> error = Attempt([&] {
-      for (const Value::Pending& input : inputs) execution.arguments.push_back(input.Await());
-      device.Run({&execution, 1});
-      if (execution.done->failed()) execution.done->Await();
-    });
-    if (error) {
-      done->Set(error);
-      throw *error;
-    }
-    for (size_t i = 0; i < outputs.size(); ++i) *outputs[i].array = std::move(execution.results[i]);
-    Forward(*execution.done, done);
-  });
+  device_.Run({&execution, 1});
+  if (execution.done->failed()) execution.done->Await();
   values.clear();
-  for (Value::Pending& output : outputs) {
-    output.issued = stage_issued_;
-    values.push_back(std::make_shared<Value>(step.shapes[values.size()], std::move(output)));
+  for (ArrayPtr& result : execution.results) {
+    values.push_back(std::make_shared<Value>(std::move(result)));
   }
-  Track(done);
+  Track(last_stage_ = execution.done);
 }
 
 void PlanRunner::RunCollective(const Step& step, Values& values) {
-  if (Offer(step, values)) return;
-  std::vector<HostMemory> memory;
+  if (!Offer(step, values)) RunOnLinks(step, values);
+}
+
+void PlanRunner::RunOnLinks(const Step& step, Values& values) {
+  std::vector<Value::Rows> operands, results;
   std::vector<Bytes> inputs;
   std::vector<MutableBytes> outputs;
-  for (const ValuePtr& value : values) value->Fetch(device_, here_);
+  for (const ValuePtr& value : values) value->Fetch(device_);
   for (const ValuePtr& value : values) {
-    inputs.emplace_back(memory.emplace_back(value->OnHost(device_, here_)).get(),
+    inputs.emplace_back(operands.emplace_back(value->ToHost(device_)).memory.get(),
                         value->shape()->host_size());
   }
   values.clear();
+  const EventPtr over = step.background ? std::make_shared<Event>() : Event::Succeeded();
   for (const ShapePtr& shape : step.shapes) {
-    HostMemory result = AllocateHost(shape->host_size());
-    outputs.emplace_back(result.get(), shape->host_size());
-    values.push_back(std::make_shared<Value>(shape, std::move(result)));
+    results.push_back({AllocateHost(shape->host_size()), over});
+    outputs.emplace_back(results.back().memory.get(), shape->host_size());
+    values.push_back(std::make_shared<Value>(shape, results.back()));
   }
-  // Peers had better fail with this launch than get part of it.
-  AwaitUnfinished(kMostUnfinished);
-  setting_.context->Run(step.index, inputs, outputs);
-  if (!step.background) return;
-  for (const ValuePtr& value : values) value->ToDevice(device_, setting_.device, in_background_);
+  if (!step.background) {
+    for (const Value::Rows& operand : operands) operand.filled->Await();
+    // Peers had better fail with this launch than get part of it.
+    AwaitUnfinished(kMostUnfinished);
+    Drain();
+    return setting_.context->Run(step.index, inputs, outputs);
+  }
+  // With no wait for the stage, a fast link would take gathers any distance ahead of the device.
+  auto work = [context = setting_.context, index = step.index, stage = last_stage_, operands,
+               results, inputs, outputs] {
+    stage->Await();
+    for (const Value::Rows& operand : operands) operand.filled->Await();
+    context->Run(index, inputs, outputs);
+  };
+  const auto done = [over, before = in_background_](bool ran, const std::optional<Error>& error) {
+    if (ran) return over->Set(error);
+    over->Set(before->failed() ? before->error() : Error(Code::kCancelled, "weft: a plan failed"));
+  };
+  setting_.context->background().Submit({.work = std::move(work), .done = done});
+  in_background_ = over;
+}
+
+void PlanRunner::OfferHeld() {
+  for (auto& [step, values] : std::exchange(held_, {})) {
+    RunCollective(*step, values);
+    Store(step->outputs, values);
+  }
+}
+
+bool PlanRunner::IsBesideHeld(const Step& step) const {
+  const auto is_read = [&](const auto& held) {
+    return std::ranges::find_first_of(step.inputs, held.first->outputs) != step.inputs.end();
+  };
+  return (step.kind == Step::Kind::kStage || step.background) &&
+         std::ranges::none_of(held_, is_read);
 }
 
 bool PlanRunner::Offer(const Step& step, Values& values) {
   if (!setting_.program.communicator || !setting_.loaded.offered.at(step.index)) return false;
   std::vector<ArrayPtr> operands;
   for (const ValuePtr& value : values) {
-    operands.emplace_back(value->ToDevice(device_, setting_.device, here_).Await())->ready->Await();
+    operands.emplace_back(value->ToDevice(device_, setting_.device))->ready->Await();
   }
+  Drain();
   setting_.context->AwaitTurn();
   std::optional<std::vector<ArrayPtr>> results =
       setting_.program.communicator(setting_.device, step.index, operands, step.shapes);
@@ -262,7 +299,7 @@ void PlanRunner::RunLibrary(const Step& step, Values& values) {
     const ArrayPtr output = raw.Allocate(setting_.device, step.shapes.at(i), gets_nothing);
     Track(ready.emplace_back(output->ready));
     if (operation.group) {
-      const ArrayPtr input = values[i]->ToDevice(device_, setting_.device, here_).Await();
+      const ArrayPtr input = values[i]->ToDevice(device_, setting_.device);
       ready.push_back(input->ready);
       transfers.push_back({step.collectives[i], input, output});
     }
@@ -271,6 +308,7 @@ void PlanRunner::RunLibrary(const Step& step, Values& values) {
   if (transfers.empty()) return;
   for (const EventPtr& each : ready) each->Await();
   AwaitUnfinished(kMostUnfinished);
+  Drain();
   flight_.emplace(*setting_.program.library, *setting_.context, raw, setting_.device);
   flight_->Start(std::move(transfers));
   in_flight_ = step.outputs;
@@ -279,22 +317,25 @@ void PlanRunner::RunLibrary(const Step& step, Values& values) {
 bool PlanRunner::IsBesideFlight(const Step& step) const {
   using enum Step::Kind;
   const bool is_plain = step.kind == kStage || step.kind == kFetch || step.kind == kConstant ||
+                        step.kind == kWait ||
                         (step.kind == kCollective && !setting_.program.communicator);
   return is_plain && std::ranges::find_first_of(step.inputs, in_flight_) == step.inputs.end();
 }
 
 void PlanRunner::Land() {
-  if (flight_) flight_->Land();
+  if (!flight_) return;
+  Drain();
+  flight_->Land();
   flight_.reset();
 }
 
 void PlanRunner::RunCallback(const Step& step, Values& values) {
   // Earlier stages may have effects that it must come after.
   AwaitUnfinished(0);
+  Drain();
   std::vector<HostArray> arguments, results;
   for (const ValuePtr& value : values) {
-    arguments.push_back(value ? HostArray{value->shape(), value->OnHost(device_, here_)}
-                              : HostArray{});
+    arguments.push_back(value ? HostArray{value->shape(), value->OnHost(device_)} : HostArray{});
   }
   values.clear();
   for (const ShapePtr& shape : step.shapes) {
@@ -303,7 +344,7 @@ void PlanRunner::RunCallback(const Step& step, Values& values) {
       values.emplace_back();
     } else {
       results.push_back({shape, AllocateHost(shape->host_size())});
-      values.push_back(std::make_shared<Value>(shape, results.back().memory));
+      values.push_back(std::make_shared<Value>(shape, Value::Rows{results.back().memory}));
     }
   }
   setting_.program.callbacks.at(step.index)(arguments, results);
@@ -323,7 +364,7 @@ void PlanRunner::RunFor(const Step& step, Values& values) {
 
 int64_t PlanRunner::ReadNumber(Value& value) {
   uint64_t number = 0;
-  std::memcpy(&number, value.OnHost(device_, here_).get(),
+  std::memcpy(&number, value.OnHost(device_).get(),
               std::min(value.shape()->host_size(), sizeof(number)));
   return Wrap(number, *value.shape());
 }

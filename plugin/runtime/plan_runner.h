@@ -17,8 +17,8 @@ struct PlanSetting {
 // array of its own. It returns when the last step is with the driver, with the event of its end.
 //
 // Stages are queued without a wait. This thread waits only for what the host must read, and moves
-// the collectives' bytes. A value stays where it was made, on the device or on the host, until a
-// step needs it on the other side.
+// the bytes of the collectives that aren't in the background. A value stays where it was made, on
+// the device or on the host, until a step needs it on the other side.
 EventPtr RunPlan(const PlanSetting& setting, std::vector<ArrayPtr>& arrays);
 
 }  // namespace weft

@@ -2,34 +2,30 @@
 
 namespace weft {
 
-const Value::Pending& Value::ToDevice(Device& device, int id, const Worker& worker) {
-  if (device_) return *device_;
-  Pending pending;
-  pending.issued = worker([&device, id, shape = shape_, host = host_, array = pending.array] {
-    *array = device.Put(id, shape, {host.get(), shape->HostStrides(), host});
-  });
-  if (!is_small()) host_.reset();
-  return device_.emplace(std::move(pending));
+const ArrayPtr& Value::ToDevice(Device& device, int id) {
+  if (device_) return device_;
+  Await();
+  device_ = device.Put(id, shape_, {host_.memory.get(), shape_->HostStrides(), host_.memory});
+  if (!is_small()) host_ = {};
+  return device_;
 }
 
-void Value::Fetch(Device& device, const Worker& worker) {
-  if (host_) return;
-  const ArrayPtr& array = device_->Await();
-  if (device.CanView(*array)) return;
-  host_ = AllocateHost(shape_->host_size());
-  fetched_ = std::make_shared<EventPtr>();
-  fetch_issued_ = worker(
-      [&device, array, host = host_, fetched = fetched_] { *fetched = device.Get(array, host); });
+void Value::Fetch(Device& device) {
+  if (host_.memory || device.CanView(*device_)) return;
+  const HostMemory memory = AllocateHost(shape_->host_size());
+  host_ = {memory, device.Get(device_, memory)};
 }
 
-HostMemory Value::OnHost(Device& device, const Worker& worker) {
-  Fetch(device, worker);
-  if (!host_) return device.View(device_->Await());
-  if (fetched_) {
-    fetch_issued_->Await();
-    (*std::exchange(fetched_, nullptr))->Await();
-  }
-  return device_ && !is_small() ? std::exchange(host_, nullptr) : host_;
+Value::Rows Value::ToHost(Device& device) {
+  Fetch(device);
+  if (!host_.memory) return {device.View(device_)};
+  return device_ && !is_small() ? std::exchange(host_, {}) : host_;
+}
+
+HostMemory Value::OnHost(Device& device) {
+  Rows rows = ToHost(device);
+  rows.filled->Await();
+  return std::move(rows.memory);
 }
 
 }  // namespace weft

@@ -1,3 +1,4 @@
+#include "runtime/background.h"
 #include "tests/fake_device.h"
 
 namespace weft::test {
@@ -5,8 +6,8 @@ namespace {
 
 using Kind = Step::Kind;
 
-Step StageStep(int index, int from, int to, bool background = false) {
-  return {Kind::kStage, index, {from}, {to}, {ListShape(2)}, {}, {}, 0, {}, background};
+Step StageStep(int index, int from, int to) {
+  return {Kind::kStage, index, {from}, {to}, {ListShape(2)}};
 }
 
 Step SumStep(int index, int from, int to, bool background = false) {
@@ -97,13 +98,13 @@ TEST_CASE("a loop and a branch go by what the device says") {
 }
 
 TEST_CASE("a round's copies and the stage beside it are under way before a peer comes") {
-  const Step fetch{.kind = Kind::kFetch, .inputs = {1, 2}, .background = true};
+  const Step wait{.kind = Kind::kWait, .inputs = {6}, .outputs = {4}};
   const ProgramSpec spec{
       {0, 1},
       {{1, 2},
-       {fetch, StageStep(0, 1, 3, true), SumStep(0, 1, 4, true), SumStep(1, 2, 5)},
+       {SumStep(0, 1, 6, true), SumStep(1, 2, 5, true), StageStep(0, 1, 3), wait},
        {3, 4, 5},
-       {1, 2, 3, 4, 5}},
+       {1, 2, 3, 4, 5, 6}},
       {Add(10, ListShape(2))},
       2,
       {ListShape(2), ListShape(2), ListShape(2)}};
@@ -114,6 +115,66 @@ TEST_CASE("a round's copies and the stage beside it are under way before a peer 
   CHECK(job.Get(early[0]) == Numbers{11, 12});
   CHECK(job.Get(early[1]) == Numbers{11, 22});
   CHECK(job.Get(early[2]) == Numbers{33, 44});
+}
+
+TEST_CASE("a stage that fails beside a collective fails the launch everywhere") {
+  const StageSpec check{[](auto in) {
+                          if ((*in[0])[0] < 0) throw Error(Code::kInternal, "negative");
+                          return std::vector<Numbers>{*in[0]};
+                        },
+                        {ListShape(2)}};
+  const ProgramSpec spec{{0, 1},
+                         {{1},
+                          {SumStep(0, 1, 2, true), StageStep(0, 1, 3), SumStep(1, 3, 4, true)},
+                          {2, 4},
+                          {1, 2, 3, 4}},
+                         {check},
+                         2,
+                         {ListShape(2), ListShape(2)}};
+  FakeJob job(Hosts(2));
+  for (const int second : {-1, 1}) {
+    for (const BufferPtr& result : {job.LaunchOne(spec, {job.Put(0, {1, 1})})[1],
+                                    job.LaunchOne(spec, {job.Put(1, {second, 1})})[1]}) {
+      if (second < 0) {
+        CHECK_MENTIONS(ErrorOf([&] { job.Get(result); }), "negative");
+      } else {
+        CHECK(job.Get(result) == Numbers{2, 2});
+      }
+    }
+  }
+}
+
+TEST_CASE("a stage overwrites a copy of an array that is shared") {
+  Step bump = StageStep(0, 1, 2);
+  bump.overwritten = {0};
+  bump.taken = {1};
+  const ProgramSpec spec{{0},
+                         {{1}, {bump}, {2, 2}, {1, 2}},
+                         {Add(1, ListShape(2), true)},
+                         0,
+                         {ListShape(2), ListShape(2)}};
+  FakeJob job(Hosts(1));
+  const BufferPtr argument = job.Put(0, {1, 2});
+  CHECK(job.Get(job.LaunchOne(spec, {argument})[0]) == Numbers{2, 3});
+  CHECK(job.Get(argument) == Numbers{1, 2});
+}
+
+TEST_CASE("background jobs keep their order, and give up on one that never comes") {
+  Numbers ran;
+  const auto submit = [&](Background& background, int index, int after) {
+    const auto over = std::make_shared<Event>();
+    background.Submit({index, after, [&ran, index] { ran.push_back(index); },
+                       [over](bool, const auto& error) { over->Set(error); }});
+    return over;
+  };
+  Background patient(60s), hasty(1ms);
+  const EventPtr fourth = submit(patient, 3, 2), second = submit(patient, 1, 0);
+  submit(patient, 0, Background::kNone);
+  second->Await();
+  patient.NoteRun(2);
+  fourth->Await();
+  submit(hasty, 5, 4)->Await();
+  CHECK(ran == Numbers{0, 1, 3});
 }
 
 TEST_CASE("each result of a plan can be donated alone") {

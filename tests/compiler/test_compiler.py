@@ -141,8 +141,8 @@ def test_work_that_a_large_collective_does_not_need_runs_beside_it():
         return lax.psum(x * 2, "x") + 1, matrix @ matrix
 
     plan = compile_for(2, program, (2 << 18,), (512, 256)).plan
-    assert kinds(plan) == ["STAGE", "FETCH", "STAGE", "COLLECTIVE", "STAGE"]
-    assert [step.background for step in plan.steps] == [False, True, True, False, False]
+    assert kinds(plan) == ["STAGE", "COLLECTIVE", "STAGE", "WAIT", "STAGE"]
+    assert [step.background for step in plan.steps] == [False, True, False, False, False]
 
 
 def test_a_program_with_no_collective_is_one_stage():

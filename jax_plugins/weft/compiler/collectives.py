@@ -11,10 +11,10 @@ from jax_plugins.weft.compat.mlir import ir
 from jax_plugins.weft.compiler import ir as tools
 from jax_plugins.weft.compiler import library, locating, sides
 from jax_plugins.weft.compiler.artifact_pb2 import Collective
+from jax_plugins.weft.compiler.calls import SMALL_BYTES
 from jax_plugins.weft.compiler.dtypes import ElementType
 from jax_plugins.weft.compiler.groups import Grid, Groups
 from jax_plugins.weft.compiler.ir import Op, Value, convert, element, move_axis, reshape, shape
-from jax_plugins.weft.compiler.schedule import SMALL_BYTES
 from jax_plugins.weft.errors import Unsupported
 
 _REDUCERS = {

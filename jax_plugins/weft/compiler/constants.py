@@ -28,6 +28,14 @@ def is_large(op: Op) -> bool:
     )
 
 
+def is_free(op: Op) -> bool:
+    """Whether it is better made again where it is used, since it can be fused there."""
+    if op.name == "stablehlo.broadcast_in_dim":
+        source = tools.producer(op.operands[0])
+        return source is not None and is_free(source)
+    return op.name in ("stablehlo.constant", "stablehlo.iota") and not is_large(op)
+
+
 def is_fragile(op: Op) -> bool:
     """Whether it might not survive as HLO's text, which is all that an older jaxlib shows. That
     has zero for the smallest floats, and can't be parsed with the largest complex ones."""

@@ -52,7 +52,7 @@ def _step(counter: Value, following: Value) -> int | None:
     return step if step is None or op.name == "stablehlo.add" else _as_int64(-step)
 
 
-def _find(loop: Op) -> Count | None:
+def find(loop: Op) -> Count | None:
     condition, body = tools.blocks(loop)
     *inside, terminator = tools.operations(condition)
     others = [op for op in inside if op.name != "stablehlo.constant"]
@@ -79,9 +79,17 @@ def _find(loop: Op) -> Count | None:
     return None
 
 
+def turns(loop: Op, count: Count) -> int | None:
+    """How many times it runs, if it counts up between constants."""
+    start, limit = literal(loop.operands[count.position]), literal(count.limit)
+    if start is None or limit is None or count.comparison != "LT":
+        return None
+    return len(range(start, limit, count.step)) if start >= 0 and count.step > 0 else None
+
+
 def take_over(loop: Op) -> Count | None:
     """If the host can count this `while`, its body is changed to leave the counter as it is."""
-    if count := _find(loop):
+    if count := find(loop):
         body = tools.blocks(loop)[1]
         terminator = tools.operations(body)[-1]
         following = terminator.operands[count.position]

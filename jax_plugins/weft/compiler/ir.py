@@ -15,6 +15,7 @@ Module = Any
 # The custom call that stands for a collective once it is lowered, and the FFI target that runs it.
 COLLECTIVE = "weft_collective"
 BACKGROUND_COLLECTIVE = "weft_collective_in_background"
+WAIT = "weft_wait"
 UNREACHABLE = "weft_unreachable"
 CONTROL_FLOW = ("stablehlo.while", "stablehlo.case", "stablehlo.if")
 SHARDINGS = ("mhlo.sharding", "sdy.sharding")
@@ -110,6 +111,12 @@ def producer(value: Value) -> Op | None:
     return None if isinstance(value.owner, ir.Block) else value.owner.operation
 
 
+def only_user(value: Value, name: str) -> Op | None:
+    """The operation with that name that reads it once, if nothing else does."""
+    users = [use.owner.operation for use in value.uses]
+    return users[0] if len(users) == 1 and users[0].name == name else None
+
+
 def uses(op: Op) -> list[Value]:
     """The values from outside `op` that it reads, in its regions too."""
     if not len(op.regions):
@@ -127,6 +134,16 @@ def replace(op: Op, values: Iterable[Value]) -> None:
     for old, new in zip(op.results, values, strict=True):
         old.replace_all_uses_with(new)
     op.erase()
+
+
+def copy(op: Op, copies: dict[Value, Value]) -> None:
+    """Adds a copy that reads the `copies` of values where there are any, and lists its results."""
+    new = op.clone().operation
+    for inner in walk(new):
+        for position, operand in enumerate(inner.operands):
+            if operand in copies:
+                inner.operands[position] = copies[operand]
+    copies.update(zip(op.results, new.results, strict=True))
 
 
 def splice(block: Block, arguments: Sequence[Value], place: Op) -> list[Value]:
@@ -205,14 +222,16 @@ def integer(number: int) -> Any:
     return ir.IntegerAttr.get(ir.IntegerType.get_signless(32), number)
 
 
-def collective_call(index: int, operands: Sequence[Value], results: Sequence[Any]) -> Op:
+def collective_call(
+    index: int, operands: Sequence[Value], results: Sequence[Any], target: str = COLLECTIVE
+) -> Op:
     """A call of the program's collective number `index`."""
     return ir.Operation.create(
         "stablehlo.custom_call",
         list(results),
         list(operands),
         {
-            "call_target_name": ir.StringAttr.get(COLLECTIVE),
+            "call_target_name": ir.StringAttr.get(target),
             "api_version": integer(4),
             "has_side_effect": ir.BoolAttr.get(True),
             "backend_config": ir.DictAttr.get({"index": integer(index)}),

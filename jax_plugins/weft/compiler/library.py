@@ -18,6 +18,14 @@ class Library:
     hosts: tuple[int, ...] = ()
     """The host of each of the job's devices, if it can't cross between them."""
 
+    @property
+    def only_all_reduces(self) -> bool:
+        """Whether there is an all-reduce that it can do, and couldn't as a reduce-scatter."""
+        return any(
+            kind == "all-reduce" and ("reduce-scatter", *rest) not in self.able
+            for kind, *rest in self.able
+        )
+
     def islands(self, options: bytes, count: int) -> list[int]:
         """The island of each of a program's devices. Empty if there is no library."""
         if not self.able:

@@ -1,5 +1,6 @@
 """From a whole program to an artifact that any device of the job can run."""
 
+import collections
 import hashlib
 import os
 import re
@@ -9,13 +10,18 @@ from jax_plugins.weft.compat import clients, donation, mlir
 from jax_plugins.weft.compat.mlir import ir
 from jax_plugins.weft.compiler import artifact_pb2 as pb
 from jax_plugins.weft.compiler import (
+    barriers,
+    calls,
     collectives,
     composites,
     deadlocks,
     float6,
     matching,
     notes,
+    placement,
     portable,
+    rotation,
+    scatters,
     schedule,
     sides,
     signature,
@@ -134,20 +140,34 @@ def _attach_collectives(
     module: tools.Module, grid: Grid, artifact: pb.Artifact, target: Target
 ) -> list[tools.Module]:
     inline_into_main(module, _depends_on_device if target.in_program else _is_step)
-    transposes.hoist(module)
-    lowering = collectives.Lowering(grid, target.library, artifact.islands)
-    main, ops = tools.functions(module)["main"], tools.walk(module.operation)
-    if any(map(sides.is_side, ops)):
+    main = tools.functions(module)["main"]
+    named = collections.defaultdict(list)
+    for op in tools.walk(main):
+        named[op.name].append(op)
+    has_pipelines = any(map(sides.is_side, named["stablehlo.custom_call"]))
+    if has_pipelines:
         deadlocks.check(tools.body(main), artifact.name, grid, target.in_program)
-    for op in ops:
+    else:
+        barriers.release(named["stablehlo.all_gather"])
+    if not target.library.only_all_reduces:
+        scatters.create(named["stablehlo.all_reduce"], grid)
+    transposes.hoist(named["stablehlo.transpose"])
+    lowering = collectives.Lowering(grid, target.library, artifact.islands)
+    for op in tools.walk(module.operation):
         lowering.lower(op)
     if not target.in_program:
         if artifact.hlo:
             portable.undo_conversion(module)
             portable.expand_newer(module, target)
         portable.flatten_tuples(module)
-    if lowering.collectives:
-        schedule.arrange(tools.body(main), lowering.collectives)
+    if lowering.collectives and named["stablehlo.while"] and not has_pipelines:
+        for loop in [op for op in tools.walk(main) if op.name == "stablehlo.while"]:
+            rotation.rotate(loop)
+    if lowering.collectives or (
+        not target.in_program and any(map(tools.is_callback, tools.walk(main)))
+    ):
+        is_boundary = calls.is_collective if target.in_program else placement.is_boundary
+        schedule.arrange(tools.body(main), lowering.collectives, is_boundary)
         artifact.collectives.extend(schedule.renumber(main, lowering.collectives))
     if not target.in_program:
         return staged.cut(module, artifact, target)

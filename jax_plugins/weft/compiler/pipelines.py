@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from jax_plugins.weft.compat.mlir import ir, stablehlo
 from jax_plugins.weft.compiler import collectives, control, locating, sides
 from jax_plugins.weft.compiler import ir as tools
+from jax_plugins.weft.compiler.calls import contains
 from jax_plugins.weft.compiler.ir import Block, Op, Value
-from jax_plugins.weft.compiler.schedule import contains
 from jax_plugins.weft.errors import Unsupported
 
 

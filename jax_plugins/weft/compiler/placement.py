@@ -1,45 +1,42 @@
 """Decides which stage each operation of a block goes in."""
 
+import dataclasses
+
+from jax_plugins.weft.compiler import calls, costs, overlap
 from jax_plugins.weft.compiler import ir as tools
-from jax_plugins.weft.compiler import overlap, schedule
-from jax_plugins.weft.compiler.ir import Block, Op
-from jax_plugins.weft.compiler.schedule import Round
+from jax_plugins.weft.compiler.ir import Block, Op, Value
+
+
+@dataclasses.dataclass
+class Round:
+    """Some computation, then boundaries that don't depend on each other."""
+
+    compute: list[Op] = dataclasses.field(default_factory=list)
+    boundaries: list[Op] = dataclasses.field(default_factory=list)
+    beside: bool = False
+    """Whether a collective is in the background during its computation."""
 
 
 def is_boundary(op: Op) -> bool:
-    return schedule.is_collective(op) or tools.is_callback(op)
+    return calls.is_collective(op) or calls.is_wait(op) or tools.is_callback(op)
 
 
-def is_large(each: Round) -> bool:
-    """Whether its collectives take long enough for another thread to do something meanwhile."""
-    sizes = (
-        max(sum(map(tools.byte_size, values)) for values in (op.operands, op.results))
-        for op in each.boundaries
-        if schedule.is_collective(op)
-    )
-    return sum(sizes) >= overlap.LARGE_COLLECTIVE
-
-
-def _is_heavy(op: Op) -> bool:
-    return schedule.contains(op, overlap.is_heavy)
-
-
-def _split(each: Round) -> list[Round]:
-    """Sets apart heavy work that a round's collectives don't need, to run beside them."""
-    if not is_large(each) or not all(map(schedule.is_collective, each.boundaries)):
-        return [each]
-    needed = {value for op in each.boundaries for value in op.operands}
-    before: list[Op] = []
-    beside: list[Op] = []
-    for op in reversed(each.compute):
-        if needed.isdisjoint(op.results):
-            beside.append(op)
-        else:
-            before.append(op)
-            needed.update(tools.uses(op))
-    if not any(map(_is_heavy, beside)):
-        return [each]
-    return [Round(before[::-1]), Round(beside[::-1], each.boundaries, beside=True)]
+def _rounds(ops: list[Op]) -> list[Round]:
+    rounds, under_way, size = [Round()], 0, 0
+    made: set[Value] = set()
+    for op in ops:
+        is_step = calls.contains(op, is_boundary)
+        if rounds[-1].boundaries and (
+            not is_step or size >= overlap.ROUND_BYTES or not made.isdisjoint(tools.uses(op))
+        ):
+            rounds.append(Round(beside=under_way > 0))
+            made, size = set(), 0
+        (rounds[-1].boundaries if is_step else rounds[-1].compute).append(op)
+        if is_step:
+            made.update(op.results)
+            size += calls.size(op) if calls.is_collective(op) else 0
+            under_way += calls.is_background(op) - calls.is_wait(op)
+    return [*rounds, Round()] if rounds[-1].boundaries else rounds
 
 
 def _delay(rounds: list[Round], terminator: Op) -> None:
@@ -50,16 +47,18 @@ def _delay(rounds: list[Round], terminator: Op) -> None:
     delayed: list[list[Op]] = [[] for _ in rounds]
     for number, each in reversed(list(enumerate(rounds))):
         for op in each.boundaries:
-            needed.update(dict.fromkeys(tools.uses(op), number - each.beside))
+            needed.update(dict.fromkeys(tools.uses(op), number))
         for op in reversed(each.compute):
             values, results, target = tools.uses(op), list(op.results), number
             is_plain = not len(op.regions) and op.name not in ("stablehlo.custom_call", "func.call")
-            stays = each.beside and _is_heavy(op)
+            stays = each.beside and costs.work(op)
             kept = sum(tools.byte_size(value) for value in set(values) if value in made)
             if is_plain and not stays and all(map(tools.is_tensor, values + results)):
                 wanted = [needed[value] for value in results if value in needed]
                 if wanted and kept <= sum(map(tools.byte_size, results)):
                     target = min(wanted)
+            if each.beside and target == len(rounds) - 1:
+                target = number  # Nothing would be beside it there.
             delayed[target].append(op)
             needed.update({value: min(needed.get(value, target), target) for value in values})
     for each, ops in zip(rounds, delayed, strict=True):
@@ -67,7 +66,9 @@ def _delay(rounds: list[Round], terminator: Op) -> None:
 
 
 def place(block: Block) -> list[Round]:
-    """Each round's computation is a stage. The last has no boundaries."""
-    rounds = [part for each in schedule.rounds(block, is_boundary) for part in _split(each)]
-    _delay(rounds, tools.operations(block)[-1])
+    """For a block that is scheduled. Each round's computation is a stage, and the last has no
+    boundaries."""
+    *ops, terminator = tools.operations(block)
+    rounds = _rounds(ops)
+    _delay(rounds, terminator)
     return rounds

@@ -9,20 +9,11 @@ from jax_plugins.weft.compat.mlir import func, ir
 from jax_plugins.weft.compiler import constants
 from jax_plugins.weft.compiler import ir as tools
 from jax_plugins.weft.compiler.ir import Block, Module, Op, Value
-from jax_plugins.weft.compiler.schedule import is_collective
 
 # Nothing overlaps the end of a segment or is fused across it, so a block of ordinary length is
 # left whole.
 LONG = 256
 LENGTH = 64
-
-
-def _is_free(op: Op) -> bool:
-    """Whether it is better made again in each segment, where it can be fused."""
-    if op.name == "stablehlo.broadcast_in_dim":
-        source = tools.producer(op.operands[0])
-        return source is not None and _is_free(source)
-    return op.name in ("stablehlo.constant", "stablehlo.iota") and not constants.is_large(op)
 
 
 def _take_needed(last: Op, waiting: dict[Op, int]) -> list[Op]:
@@ -51,7 +42,7 @@ def _outline(module: Module, name: str, ops: list[Op]) -> None:
     def bring(value: Value) -> Value:
         if value not in own:
             source = tools.producer(value)
-            if source is not None and _is_free(source):
+            if source is not None and constants.is_free(source):
                 operands = list(map(bring, source.operands))
                 copy = source.clone(ip=ir.InsertionPoint(block))
                 for position, operand in enumerate(operands):
@@ -84,10 +75,11 @@ def _outline(module: Module, name: str, ops: list[Op]) -> None:
 
 def _cut_block(module: Module, block: Block, name: str) -> None:
     *ops, terminator = tools.operations(block)
-    calls = list(filter(is_collective, ops))
+    # A collective in the background goes in the segment of its wait.
+    calls = [op for op in ops if tools.call_target(op) in (tools.COLLECTIVE, tools.WAIT)]
     if len(calls) <= LONG:
         return
-    waiting = {op: place for place, op in enumerate(ops) if not _is_free(op)}
+    waiting = {op: place for place, op in enumerate(ops) if not constants.is_free(op)}
     segments = [_take_needed(last, waiting) for last in calls[LENGTH - 1 :: LENGTH]]
     for op in (op for part in (*segments, waiting) for op in part):
         op.move_before(terminator)

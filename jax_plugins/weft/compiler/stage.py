@@ -64,12 +64,7 @@ def build_stage(
             for value in tools.uses(op):
                 if value not in copies and is_token(value):
                     copies[value] = stablehlo.create_token()
-            copy = op.clone().operation
-            for inner in tools.walk(copy):
-                for position, operand in enumerate(inner.operands):
-                    if operand in copies:
-                        inner.operands[position] = copies[operand]
-            copies.update(zip(op.results, copy.results, strict=True))
+            tools.copy(op, copies)
         func.ReturnOp([copies[value] for value in outputs])
     if aliases:
         notes: signature.Notes = [{} for _ in inputs]

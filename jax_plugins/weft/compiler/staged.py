@@ -2,10 +2,11 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 from jax_plugins.weft.compiler import artifact_pb2 as pb
-from jax_plugins.weft.compiler import counting, placement, schedule, signature
+from jax_plugins.weft.compiler import calls, counting, placement, signature
 from jax_plugins.weft.compiler import ir as tools
 from jax_plugins.weft.compiler.ir import Block, Module, Op, Value
 from jax_plugins.weft.compiler.stage import build_stage, digest, is_token, may_have_effect
@@ -21,6 +22,8 @@ _CONTROL = {
 _FREE = ("stablehlo.constant", "stablehlo.iota")
 _FREE_OF_FREE = ("stablehlo.broadcast_in_dim", "stablehlo.reshape", "stablehlo.convert")
 _TOKEN_SLOT = 0
+# From this size, a round's copies are worth doing while its other collectives are on the links.
+_LARGE_ROUND = 1 << 20
 
 
 def cut(module: Module, artifact: pb.Artifact, target: Target) -> list[Module]:
@@ -36,7 +39,7 @@ def cut(module: Module, artifact: pb.Artifact, target: Target) -> list[Module]:
         for position, result in meant.items()
         if target.donates
     }
-    cutter = _Cutter(module, artifact)
+    cutter = _Cutter(module, artifact, target.donates)
     artifact.plan.CopyFrom(cutter.whole(block, donated) or cutter.block(block, donated))
     artifact.num_slots = cutter.num_slots
     return cutter.stages
@@ -52,9 +55,11 @@ class _Reads:
 
 
 class _Cutter:
-    def __init__(self, module: Module, artifact: pb.Artifact) -> None:
+    def __init__(self, module: Module, artifact: pb.Artifact, donates: bool) -> None:
+        self._donates = donates
         self._name, self._collectives = artifact.name, artifact.collectives
         self._functions = tools.functions(module)
+        self._arguments = set(tools.body(self._functions["main"]).arguments)
         # A block has slots of its own even for a constant of an outer one, since it empties them.
         self._slots: collections.ChainMap[Value, int] = collections.ChainMap()
         self._free: dict[Value, Op] = {}
@@ -89,7 +94,7 @@ class _Cutter:
         inputs, outputs = list(block.arguments), list(terminator.operands)
         if not all(map(tools.is_tensor, inputs + outputs)):
             return None
-        if any(schedule.contains(op, placement.is_boundary) for op in ops):
+        if any(calls.contains(op, placement.is_boundary) for op in ops):
             return None
         arguments = self._fill(inputs)
         used = [op for op in ops if op.name != "stablehlo.tuple" or list(op.result.uses)]
@@ -100,7 +105,7 @@ class _Cutter:
         """`donated` has the arguments to overwrite, each with the result meant for it."""
         self._slots = self._slots.new_child()
         for op in tools.operations(block):
-            is_step = op.name == "stablehlo.while" and schedule.contains(op, placement.is_boundary)
+            is_step = op.name == "stablehlo.while" and calls.contains(op, placement.is_boundary)
             if is_step and (count := counting.take_over(op)):
                 self._counts[op] = count
         results = list(tools.operations(block)[-1].operands)
@@ -112,43 +117,38 @@ class _Cutter:
 
         plan = pb.Block(arguments=self._fill(list(block.arguments)))
         for number, each in enumerate(rounds):
-            # What comes next may need constants, which must be made first.
-            following = rounds[number + 1] if number + 1 < len(rounds) else None
-            served = following if following and following.beside else each
-            direct = [value for op in served.boundaries for value in self._inputs(op)]
-            direct = results if following is None else [] if each.beside else direct
-            stage = self._stage(each.compute, direct, number, reads, donated)
-            plan.steps.extend(self._round(each, stage))
+            direct = [value for op in each.boundaries for value in self._inputs(op)]
+            direct = direct if each.boundaries else results
+            plan.steps.extend(self._stage(each.compute, direct, number, reads, donated))
+            for _, ops in itertools.groupby(each.boundaries, _phase):
+                plan.steps.extend(self._boundaries(list(ops)))
         plan.results.extend(self._read(results))
         _mark_dead(plan)
         self._slots = self._slots.parents
         return plan
 
-    def _round(self, each: schedule.Round, stage: list[pb.Step]) -> list[pb.Step]:
-        """All copies to the host start before the first collective, and each copy back after its
-        own. If they are large, another thread sees to those, and to the stage that runs beside."""
-        lent = list(filter(self._is_for_library, each.boundaries))
-        each = dataclasses.replace(each, boundaries=[b for b in each.boundaries if b not in lent])
-        collectives = [op for op in each.boundaries if schedule.is_collective(op)]
+    def _boundaries(self, ops: list[Op]) -> list[pb.Step]:
+        """A library gets its collectives as one group. All copies to the host start before the
+        first of weft's, and if they are large, each copy back starts after its own."""
+        lent = list(filter(self._is_for_library, ops))
+        ops = [op for op in ops if op not in lent]
+        collectives = list(filter(calls.is_collective, ops))
+        is_large = len(collectives) > 1 and sum(map(calls.size, collectives)) >= _LARGE_ROUND
         steps = []
         if lent:
             inputs, outputs = [op.operands[0] for op in lent], [op.result for op in lent]
             steps.append(self._step(pb.Step.LIBRARY, 0, inputs, outputs))
             steps[-1].collectives.extend(map(tools.config_index, lent))
-        if len(collectives) > (not each.beside):
+        if len(collectives) > 1 and not is_large:
             operands = dict.fromkeys(value for op in collectives for value in op.operands)
             steps.append(self._step(pb.Step.FETCH, 0, list(operands), []))
-            steps[-1].background = placement.is_large(each)
-            for step in stage:
-                step.background = each.beside
-        steps = [*steps, *stage] if each.beside else [*stage, *steps]
-        for op in each.boundaries:
+        for op in ops:
             steps.append(step := self._boundary(op))
-            step.background = op in collectives[:-1] and placement.is_large(each)
+            step.background = calls.is_background(op) or (is_large and calls.is_collective(op))
         return steps
 
     def _is_for_library(self, op: Op) -> bool:
-        return schedule.is_collective(op) and bool(self._collectives[tools.config_index(op)].teams)
+        return calls.is_collective(op) and bool(self._collectives[tools.config_index(op)].teams)
 
     def _inputs(self, op: Op) -> list[Value]:
         count = self._counts.get(op)
@@ -200,15 +200,23 @@ class _Cutter:
             for value in made
             if reads.last.get(value, 0) > number and value not in self._free and not is_token(value)
         ]
-        if outputs or any(may_have_effect(op, self._functions) for op in ops):
-            # A donated argument can be overwritten by the last stage to read it, if only stages do.
-            spent = {
-                value: result
-                for value, result in donated.items()
-                if value not in reads.outside_stages and reads.last.get(value) == number
-            }
-            steps.append(self._add_stage(ops, list(inputs), outputs, spent))
-        return steps
+        if not outputs and not any(may_have_effect(op, self._functions) for op in ops):
+            return steps
+
+        def is_spent(value: Value) -> bool:
+            return value not in reads.outside_stages and reads.last.get(value) == number
+
+        # A donated argument can be overwritten by the last stage to read it, if only stages do.
+        spent = {value: donated[value] for value in inputs if value in donated and is_spent(value)}
+        own = self._slots.maps[0]
+        updated = {
+            value: result
+            for value, result in (_updated(ops, outputs) if self._donates else {}).items()
+            if value in inputs and value in own and value not in self._arguments and is_spent(value)
+        }
+        step = self._add_stage(ops, list(inputs), outputs, spent | updated)
+        step.overwritten.extend(at for at, value in enumerate(inputs) if value in updated)
+        return [*steps, step]
 
     def _add_stage(
         self,
@@ -227,6 +235,8 @@ class _Cutter:
 
     def _boundary(self, op: Op) -> pb.Step:
         inputs, outputs = self._inputs(op), list(op.results)
+        if calls.is_wait(op):
+            return self._step(pb.Step.WAIT, 0, inputs, outputs)
         if op.name not in _CONTROL:
             kind = pb.Step.CALLBACK if tools.is_callback(op) else pb.Step.COLLECTIVE
             return self._step(kind, tools.config_index(op), inputs, outputs)
@@ -240,13 +250,28 @@ class _Cutter:
         return step
 
 
+def _phase(op: Op) -> tuple[bool, bool]:
+    return calls.is_wait(op), calls.is_background(op)
+
+
+def _updated(ops: list[Op], outputs: list[Value]) -> dict[Value, Value]:
+    """The large arrays of which a stage only writes a part, as `lax.scan` stacks its results. Each
+    has the output that it becomes."""
+    found, kept = {}, set(outputs)
+    for op in ops:
+        is_update = op.name == "stablehlo.dynamic_update_slice"
+        if is_update and tools.byte_size(op.result) > calls.SMALL_BYTES and op.result in kept:
+            found[op.operands[0]] = op.result
+    return found
+
+
 def _check_passable(values: Sequence[Value]) -> None:
     for value in values:
         if not tools.is_tensor(value) and not is_token(value):
             raise Unsupported(f"a value of type {value.type} cannot pass between stages")
 
 
-def _find_reads(rounds: list[schedule.Round], results: list[Value]) -> _Reads:
+def _find_reads(rounds: list[placement.Round], results: list[Value]) -> _Reads:
     reads = _Reads(dict.fromkeys(results, len(rounds)), set(results))
     for number, each in enumerate(rounds):
         for ops, is_late in (each.compute, False), (each.boundaries, True):
@@ -281,11 +306,15 @@ def _find_aliases(
     return aliases
 
 
-def _slots_read(step: pb.Step) -> set[int]:
-    slots = set(step.inputs)
+def _slots_read_inside(step: pb.Step) -> set[int]:
+    slots: set[int] = set()
     for block in step.blocks:
         slots.update(block.results, *map(_slots_read, block.steps))
     return slots
+
+
+def _slots_read(step: pb.Step) -> set[int]:
+    return _slots_read_inside(step).union(step.inputs)
 
 
 def _mark_dead(block: pb.Block) -> None:
@@ -296,5 +325,7 @@ def _mark_dead(block: pb.Block) -> None:
         touched = (_slots_read(step) | set(step.outputs)) & own
         step.dead.extend(sorted(touched - live))
         dead.update(step.dead)
+        if step.blocks or step.overwritten:
+            step.taken.extend(sorted(set(step.dead) & set(step.inputs) - _slots_read_inside(step)))
         live |= touched
     block.leftovers.extend(sorted(own - dead))

@@ -9,7 +9,7 @@ from jax_plugins.weft.compiler.artifact_pb2 import Artifact
 from jax_plugins.weft.errors import WeftError
 
 # Raise it when an artifact's meaning changes between releases of the same version.
-_FORMAT = 5
+_FORMAT = 6
 
 
 def _heading(version: str) -> bytes:

@@ -12,7 +12,7 @@ import jaxlib
 from jax_plugins.weft import _native
 from jax_plugins.weft.compat import clients, cpu_client, stock_cpu, waiting
 from jax_plugins.weft.compiler import dtypes
-from jax_plugins.weft.compiler.ir import BACKGROUND_COLLECTIVE, COLLECTIVE, UNREACHABLE
+from jax_plugins.weft.compiler.ir import BACKGROUND_COLLECTIVE, COLLECTIVE, UNREACHABLE, WAIT
 from jax_plugins.weft.drivers.driver import Driver, Shape
 from jax_plugins.weft.errors import WeftError
 from jax_plugins.weft.settings import Settings
@@ -38,6 +38,7 @@ def _set_up() -> None:
     for name, handler in [
         (COLLECTIVE, _native.collective_handler()),
         (BACKGROUND_COLLECTIVE, _native.background_handler()),
+        (WAIT, _native.wait_handler()),
         (UNREACHABLE, _native.unreachable_handler()),
     ]:
         jax.ffi.register_ffi_target(name, handler, platform="cpu")

@@ -1,0 +1,108 @@
+#include "runtime/background.h"
+
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+
+#include "base/thread.h"
+#include "device/event.h"
+
+namespace weft {
+namespace {
+
+// Since Linux 6.12, a thread with a short time slice takes a busy core as soon as it wakes. Any
+// other leaves the links idle for milliseconds at a time. Older kernels ignore the request.
+void AskForShortSlices() {
+  // The first version of sched_attr, which glibc has declared only since 2.41.
+  struct {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t runtime_ns, deadline_ns, period_ns;
+  } attributes{};
+  if (syscall(SYS_sched_getattr, 0, &attributes, sizeof(attributes), 0) != 0) return;
+  if (attributes.policy != SCHED_OTHER) return;
+  attributes.runtime_ns = 100'000;
+  syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
+}  // namespace
+
+// The thread shares it, since the last `done` may be the end of the launch.
+struct Background::State {
+  auto Next() {
+    return std::ranges::find_if(
+        jobs, [&](const Job& job) { return job.after == kNone || job.after == last; });
+  }
+
+  void Serve(Duration patience) {
+    std::unique_lock lock(mutex);
+    for (;;) {
+      changed.wait(lock, [&] { return stopped || !jobs.empty(); });
+      if (jobs.empty()) break;
+      const bool runs = changed.wait_for(lock, patience, [&] {
+        return stopped || Next() != jobs.end();
+      }) && !stopped;
+      const auto chosen = runs ? Next() : jobs.begin();
+      Job job = std::move(*chosen);
+      jobs.erase(chosen);
+      lock.unlock();
+      const std::optional<Error> error = runs ? Attempt(job.work) : std::nullopt;
+      job.work = nullptr;
+      lock.lock();
+      if (runs) last = job.index;
+      stopped |= error.has_value();
+      lock.unlock();
+      std::exchange(job.done, nullptr)(runs, error);
+      lock.lock();
+    }
+    has_thread = false;
+  }
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<Job> jobs;
+  int last = kNone;
+  bool stopped = false;
+  bool has_thread = false;
+};
+
+void Background::Change(const std::function<void(State&)>& change) {
+  std::call_once(made_, [&] { state_ = std::make_shared<State>(); });
+  const std::shared_ptr<State> held = state_;
+  {
+    std::lock_guard lock(held->mutex);
+    change(*held);
+  }
+  // With the lock held, the thread would take this one's core only to sleep again.
+  held->changed.notify_one();
+}
+
+void Background::Submit(Job job) {
+  Change([&](State& state) {
+    if (!state.has_thread) {
+      StartThread("weft-collective", [held = state_, patience = patience_] {
+        if (!getenv("NOSLICE")) AskForShortSlices();
+        held->Serve(patience);
+      }).detach();
+      state.has_thread = true;
+    }
+    state.jobs.push_back(std::move(job));
+  });
+}
+
+void Background::NoteRun(int index) {
+  Change([&](State& state) { state.last = index; });
+}
+
+void Background::Cancel() {
+  Change([](State& state) { state.stopped = true; });
+}
+
+}  // namespace weft
