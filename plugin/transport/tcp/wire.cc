@@ -97,6 +97,11 @@ void Wire::NoteChange() {
   if (resumer_) resumer_->Wake();
 }
 
+uint64_t Wire::Outstanding() const {
+  std::lock_guard lock(mutex_);
+  return socket_ ? Unacknowledged(socket_) + (outbox_.end() - sent_) : UINT64_MAX;
+}
+
 pollfd Wire::Watch(short events) const {
   std::lock_guard lock(mutex_);
   return {socket_.get(), events, 0};
@@ -105,6 +110,11 @@ pollfd Wire::Watch(short events) const {
 void Wire::SetWaker(std::shared_ptr<Waker> waker) {
   std::lock_guard lock(mutex_);
   waker_ = std::move(waker);
+}
+
+void Wire::LimitUnsent(int size) {
+  std::lock_guard lock(mutex_);
+  weft::LimitUnsent(socket_, most_unsent_ = size);
 }
 
 void Wire::CheckHealth() {
@@ -220,6 +230,7 @@ bool Wire::Attach(Fd socket, uint64_t offer, uint64_t position) {
   if (!fault_ || offer != offer_) return false;
   if (position < outbox_.begin() || position > outbox_.end()) return false;
   socket_ = std::move(socket);
+  weft::LimitUnsent(socket_, most_unsent_);
   attached_ = offer;
   fault_.reset();
   sent_ = acknowledged_ = position;
