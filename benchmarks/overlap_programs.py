@@ -1,4 +1,4 @@
-"""Training steps whose communication can hide behind their computation, and each of the two alone."""
+"""Training steps for two devices, and their computation and their communication alone."""
 
 import dataclasses
 import functools
@@ -27,11 +27,6 @@ class Model:
     width: int = 512
     examples: int = 2048
     """On each device."""
-
-    @property
-    def bytes_sent(self) -> int:
-        """By each of two devices."""
-        return self.layers * self.width**2 * (6 if self.sharded else 4)
 
     def initial(self) -> Any:
         random = np.random.default_rng(0)
@@ -72,19 +67,24 @@ def _repeated(program: Callable[..., Any], state: Any, *others: Any) -> Callable
     return run
 
 
-def _communication(model: Model) -> Callable[[], Any]:
-    """The least that the step needs: its bytes in one all-reduce, which on a pair sends its size."""
-    total = jax.shard_map(
-        lambda x: lax.pmax(x, "x"), mesh=line(), in_specs=P("x"), out_specs=P("x"), check_vma=False
-    )
-    rows = np.arange(model.bytes_sent // 2, dtype="f").reshape(2, -1)
-    run = _repeated(jax.jit(total, donate_argnums=0), spread(rows, line(), P("x")))
+def _bytes_sent() -> int:
+    from jax_plugins import weft
+
+    return sum(link["bytes_sent"] for rank in weft.status()["ranks"] for link in rank["links"])
+
+
+def prepare_communication(size: int) -> None:
+    """As quick as so many bytes can be: one all-reduce, in which each of a pair sends its size."""
+    largest = functools.partial(lax.pmax, axis_name="x")
+    mapped = jax.shard_map(largest, mesh=line(), in_specs=P("x"), out_specs=P("x"), check_vma=False)
+    rows = np.arange(size // 4 * 2, dtype="f").reshape(2, -1)
+    run = _repeated(jax.jit(mapped, donate_argnums=0), spread(rows, line(), P("x")))
     assert_shards(run(), rows[[1, 1]])
-    return run
+    _programs["communication"] = run
 
 
-def prepare(model: Model) -> None:
-    """Checks the step and its computation alone against stock JAX, on two devices."""
+def prepare_step(model: Model) -> int:
+    """Checks the step and its computation alone against stock JAX. Returns the bytes it sends."""
     parameters = model.initial()
     state = parameters, jax.tree.map(np.zeros_like, parameters)
     batch = np.random.default_rng(1).normal(size=(2 * model.examples, model.width)).astype("f")
@@ -92,7 +92,7 @@ def prepare(model: Model) -> None:
 
     def checked(run: Callable[[], Any], examples: np.ndarray) -> Callable[[], Any]:
         expected = jax.jit(model.step)(*jax.device_put((state, examples), stock))
-        jax.tree.map(functools.partial(assert_shards, tolerance=1e-6), run(), expected)
+        jax.tree.map(functools.partial(assert_shards, tolerance=1e-7), run(), expected)
         return run
 
     layout = model.layout(), model.layout()
@@ -108,14 +108,17 @@ def prepare(model: Model) -> None:
     _programs["computation"] = checked(
         _repeated(jax.jit(model.step, donate_argnums=0), whole, x), own
     )
-    _programs["communication"] = _communication(model)
+    before = _bytes_sent()
+    jax.block_until_ready(_programs["step"]())
+    return _bytes_sent() - before
 
 
-def choose(name: str) -> Callable[[int], Any]:
-    """A case for `programs.prepare`."""
+def part(name: str) -> Callable[[int], Any]:
+    """A case for `programs.load`."""
 
-    def run(steps: int) -> None:
-        for _ in range(steps):
-            jax.block_until_ready(_programs[name]())
+    def run(steps: int) -> Any:
+        for _ in range(steps - 1):
+            _programs[name]()
+        return _programs[name]()
 
     return run

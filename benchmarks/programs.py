@@ -246,21 +246,6 @@ def sharded_arrays(count: int, summed: int) -> Steps:
     return Checked(run, lambda: expected)
 
 
-def sum_and_products(size: int, products: int) -> Steps:
-    """An all-reduce of `size` bytes, and matrix products that don't depend on it."""
-
-    def body(x: jax.Array, matrix: jax.Array) -> Any:
-        total = lax.psum(x, "x")
-        for _ in range(products):
-            matrix = matrix @ matrix / 1024
-        return matrix, total
-
-    rows, matrix = _rows(size // 4), np.ones((1024, 1024), "f")
-    values = spread(rows, line(), P("x")), spread(matrix, line(), P())
-    run = _last_awaited(functools.partial(_sharded(body, P("x"), P()), *values))
-    return Checked(run, lambda: (np.tile(matrix, (len(rows), 1)), rows * 0 + rows.sum(0)))
-
-
 def _loss(weights: list[jax.Array], batch: jax.Array) -> jax.Array:
     for each in weights:
         batch = jnp.tanh(batch @ each)

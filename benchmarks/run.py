@@ -16,6 +16,7 @@ import compile_cost
 import harness
 import memory
 import mpi
+import overlap
 import plots
 import pytest
 import real
@@ -34,7 +35,7 @@ SECTIONS = {
         *(speed.steps, speed.vendor, speed.overhead, speed.crowded),
         compile_cost.compiles,
         *(recovery.blocks, recovery.losses),
-        *(scale.shaped, scale.overlap, memory.memory, scale.simulated),
+        *(scale.shaped, overlap.overlap, memory.memory, scale.simulated),
         *(streams.streams, streams.striping),
     )
 }

@@ -54,17 +54,6 @@ def _against_the_bound(job: jobs.Job, kind: str, hosts: int, devices: int) -> It
     yield Figure(f"{name}, bytes over the least", sent / least, 1.01, ceiling=True)
 
 
-def overlap() -> Iterator[Figure]:
-    """A 16 MiB all-reduce on a link of 1 Gbit/s, beside independent matrix products"""
-    with netns.network(2, rate="1gbit") as network, start(["weft"], hosts=network.hosts) as sides:
-        alone, products, both = (
-            compare(sides, programs.sum_and_products, *case, rounds=5)["weft"]
-            for case in [(16 * MIB, 0), (8, 4), (16 * MIB, 4)]
-        )
-    detail = f"all-reduce {duration(alone)}, products {duration(products)}, both {duration(both)}"
-    yield Figure("speed-up over one after the other", (alone + products) / both, detail=detail)
-
-
 def _compile_for(count: int) -> tuple[float, int]:
     import psutil
     from compiling import compile_for

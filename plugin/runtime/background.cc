@@ -1,9 +1,5 @@
 #include "runtime/background.h"
 
-#include <sched.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <condition_variable>
 #include <deque>
@@ -13,26 +9,6 @@
 #include "device/event.h"
 
 namespace weft {
-namespace {
-
-// Since Linux 6.12, a thread with a short time slice takes a busy core as soon as it wakes. Any
-// other leaves the links idle for milliseconds at a time. Older kernels ignore the request.
-void AskForShortSlices() {
-  // The first version of sched_attr, which glibc has declared only since 2.41.
-  struct {
-    uint32_t size, policy;
-    uint64_t flags;
-    int32_t nice;
-    uint32_t priority;
-    uint64_t runtime_ns, deadline_ns, period_ns;
-  } attributes{};
-  if (syscall(SYS_sched_getattr, 0, &attributes, sizeof(attributes), 0) != 0) return;
-  if (attributes.policy != SCHED_OTHER) return;
-  attributes.runtime_ns = 100'000;
-  syscall(SYS_sched_setattr, 0, &attributes, 0);
-}
-
-}  // namespace
 
 // The thread shares it, since the last `done` may be the end of the launch.
 struct Background::State {
@@ -88,7 +64,6 @@ void Background::Submit(Job job) {
   Change([&](State& state) {
     if (!state.has_thread) {
       StartThread("weft-collective", [held = state_, patience = patience_] {
-        if (!getenv("NOSLICE")) AskForShortSlices();
         held->Serve(patience);
       }).detach();
       state.has_thread = true;

@@ -1,6 +1,7 @@
 """Training steps whose collectives run beside their computation: the order, and the values."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -53,7 +54,7 @@ def outline(artifact, block=None):
 @pytest.mark.parametrize("in_program", [True, False])
 def test_gradients_are_reduced_from_the_last_layer_to_the_first(in_program):
     widths = [512, 520, 528, 536, 544]
-    shapes = [(2 * a, b) for a, b in zip(widths, widths[1:], strict=False)]
+    shapes = [(2 * a, b) for a, b in itertools.pairwise(widths)]
     artifact = compile_for(2, data_parallel, (512, 512), *shapes, in_program=in_program)
     wanted = [f"f32[{rows // 2},{columns}]" for rows, columns in reversed(shapes)]
     assert [each.operands for each in artifact.collectives] == wanted
