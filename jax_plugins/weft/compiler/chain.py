@@ -11,8 +11,9 @@ collective in the background takes three calls, of which the first and last are 
    before it, so that the links need no thread of XLA's between the two.
 3. Its *wait* comes after the work beside it, which therefore can't be given its buffers.
 
-The work beside it also takes an operand from a later mark. Otherwise XLA might begin that first,
-and have no thread left to start the collective with.
+XLA might begin the work beside it first, and have no thread left to start the collective with. So
+that work takes an operand from a later mark. This can cost a copy, and isn't done if the collective
+follows heavy work, since the thread that ends that goes straight on to it.
 """
 
 import collections
@@ -68,6 +69,7 @@ class _Threader:
         self._computed: list[Op] = []
         # The values that come after the latest start, while any collective is in the background.
         self._after_start: set[Value] = set()
+        self._follows_work = False
 
     def visit(self, op: Op) -> None:
         target = tools.call_target(op)
@@ -81,7 +83,7 @@ class _Threader:
                     self._start(op)
         elif not len(op.regions) or not any(map(calls.is_collective, tools.walk(op))):
             self._computed.append(op)
-            if self._flights:
+            if self._flights and not self._follows_work:
                 self._keep_after_start(op)
             return
         elif op.name in tools.CONTROL_FLOW:
@@ -91,6 +93,7 @@ class _Threader:
         else:
             raise Unsupported(f"a collective inside {op.name} is not supported")
         self._computed.clear()
+        self._follows_work &= target == tools.BACKGROUND_COLLECTIVE or bool(self._flights)
 
     def _on_chain(
         self,
@@ -144,6 +147,7 @@ class _Threader:
             wait.operands[position] = self.chain
         op.erase()
         self._after_start.clear()
+        self._follows_work |= any(map(costs.work, self._computed))
 
     def _keep_after_start(self, op: Op) -> None:
         if self._after_start.isdisjoint(tools.uses(op)):

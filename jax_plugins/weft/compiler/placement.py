@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jax_plugins.weft.compiler import calls, costs, overlap
+from jax_plugins.weft.compiler import calls, constants, costs, overlap
 from jax_plugins.weft.compiler import ir as tools
 from jax_plugins.weft.compiler.ir import Block, Op, Value
 
@@ -39,28 +39,53 @@ def _rounds(ops: list[Op]) -> list[Round]:
     return [*rounds, Round()] if rounds[-1].boundaries else rounds
 
 
+def _cost_to_keep(value: Value) -> int:
+    source = tools.producer(value)
+    if source is None or constants.is_free(source):
+        return 0
+    # A broadcast that nothing else reads will follow its reader.
+    follows = source.name == "stablehlo.broadcast_in_dim" and len(list(value.uses)) == 1
+    return tools.byte_size(source.operands[0] if follows else value)
+
+
+def _can_move(op: Op, values: list[Value]) -> bool:
+    is_plain = not len(op.regions) and op.name not in ("stablehlo.custom_call", "func.call")
+    return is_plain and all(map(tools.is_tensor, (*values, *op.results)))
+
+
 def _delay(rounds: list[Round], terminator: Op) -> None:
     """Moves each operation to the round that first needs it, if that leaves no more to keep in
     between. An optimizer's arithmetic then fuses with its use, after the gradients are reduced."""
     made = {value for each in rounds for op in each.compute for value in op.results}
-    needed = dict.fromkeys(terminator.operands, len(rounds) - 1)
+    first = dict.fromkeys(terminator.operands, len(rounds) - 1)
+    last = dict(first)
     delayed: list[list[Op]] = [[] for _ in rounds]
+
+    def note_reads(values: list[Value], number: int) -> None:
+        for value in values:
+            first[value] = min(first.get(value, number), number)
+            last[value] = max(last.get(value, number), number)
+
+    def round_for(op: Op, values: list[Value], number: int) -> int:
+        target = min((first[value] for value in op.results if value in first), default=number)
+        if target == number or not _can_move(op, values):
+            return number
+        # Work that is beside a collective stays there, unless it can be beside another.
+        if rounds[number].beside and (target == len(rounds) - 1 or costs.work(op)):
+            return number
+        longer = (v for v in set(values) if v in made and last.get(v, number) < target)
+        return (
+            target if sum(map(_cost_to_keep, longer)) <= calls.total_bytes(op.results) else number
+        )
+
     for number, each in reversed(list(enumerate(rounds))):
         for op in each.boundaries:
-            needed.update(dict.fromkeys(tools.uses(op), number))
+            note_reads(tools.uses(op), number)
         for op in reversed(each.compute):
-            values, results, target = tools.uses(op), list(op.results), number
-            is_plain = not len(op.regions) and op.name not in ("stablehlo.custom_call", "func.call")
-            stays = each.beside and costs.work(op)
-            kept = sum(tools.byte_size(value) for value in set(values) if value in made)
-            if is_plain and not stays and all(map(tools.is_tensor, values + results)):
-                wanted = [needed[value] for value in results if value in needed]
-                if wanted and kept <= sum(map(tools.byte_size, results)):
-                    target = min(wanted)
-            if each.beside and target == len(rounds) - 1:
-                target = number  # Nothing would be beside it there.
+            values = tools.uses(op)
+            target = round_for(op, values, number)
             delayed[target].append(op)
-            needed.update({value: min(needed.get(value, target), target) for value in values})
+            note_reads(values, target)
     for each, ops in zip(rounds, delayed, strict=True):
         each.compute = ops[::-1]
 
