@@ -12,8 +12,8 @@ collective in the background takes three calls, of which the first and last are 
 3. Its *wait* comes after the work beside it, which therefore can't be given its buffers.
 
 XLA might begin the work beside it first, and have no thread left to start the collective with. So
-that work takes an operand from a later mark. This can cost a copy, and isn't done if the collective
-follows heavy work, since the thread that ends that goes straight on to it.
+that work takes an operand from a later mark. This can cost a copy, so it isn't done for a
+collective that follows both heavy work and another collective, which keeps the links busy.
 """
 
 import collections
@@ -69,7 +69,7 @@ class _Threader:
         self._computed: list[Op] = []
         # The values that come after the latest start, while any collective is in the background.
         self._after_start: set[Value] = set()
-        self._follows_work = False
+        self._is_urgent = False
 
     def visit(self, op: Op) -> None:
         target = tools.call_target(op)
@@ -83,7 +83,7 @@ class _Threader:
                     self._start(op)
         elif not len(op.regions) or not any(map(calls.is_collective, tools.walk(op))):
             self._computed.append(op)
-            if self._flights and not self._follows_work:
+            if self._flights and self._is_urgent:
                 self._keep_after_start(op)
             return
         elif op.name in tools.CONTROL_FLOW:
@@ -93,7 +93,6 @@ class _Threader:
         else:
             raise Unsupported(f"a collective inside {op.name} is not supported")
         self._computed.clear()
-        self._follows_work &= target == tools.BACKGROUND_COLLECTIVE or bool(self._flights)
 
     def _on_chain(
         self,
@@ -147,7 +146,8 @@ class _Threader:
             wait.operands[position] = self.chain
         op.erase()
         self._after_start.clear()
-        self._follows_work |= any(map(costs.work, self._computed))
+        if after == _NONE or any(map(costs.work, self._computed)):
+            self._is_urgent = after == _NONE
 
     def _keep_after_start(self, op: Op) -> None:
         if self._after_start.isdisjoint(tools.uses(op)):
@@ -171,7 +171,7 @@ class _Threader:
             self._after_start.add(new)
             for use in list(old.uses):
                 user = use.owner.operation
-                if user.parent == reader.parent and not user.is_before_in_block(reader):
+                if user.block == reader.block and not user.is_before_in_block(reader):
                     user.operands[use.operand_number] = new
 
     def _wait(self, op: Op) -> None:
@@ -192,17 +192,22 @@ def _last_results(ops: list[Op], known: list[Value]) -> list[Value]:
         if covered.isdisjoint(op.results):
             if not costs.work(op) or calls.contains(op, tools.has_effect):
                 continue
-            used = (each for each in op.results if tools.byte_size(each) and list(each.uses))
+            used = (each for each in op.results if _is_plain(each) and list(each.uses))
             found += [_after_transpose(each, passed) for each in used]
         covered.update(tools.uses(op))
     return found
+
+
+def _is_plain(value: Value) -> bool:
+    """Whether a call can take it as it is."""
+    return tools.byte_size(value) > 0 and tools.element(value).bits >= 8
 
 
 def _operand_to_pass(op: Op) -> Value | None:
     """The cheapest to pass through a mark, if `op` is heavy and that is worth it."""
     if not (work := costs.work(op)):
         return None
-    sources = {value: tools.producer(value) for value in op.operands if tools.shape(value)}
+    sources = {value: tools.producer(value) for value in op.operands if _is_plain(value)}
     fitting = [
         value
         for value, source in sources.items()
