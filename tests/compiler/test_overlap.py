@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_plugins.weft.compiler import chain, overlap
+from jax_plugins.weft.compiler import chain, overlap, segments
 from jax_plugins.weft.compiler.artifact_pb2 import Step
 
 
@@ -117,15 +117,15 @@ def test_the_gradient_of_a_sharded_weight_is_scattered():
     assert [each.kind for each in artifact.collectives] == ["reduce-scatter"]
 
 
-def check_step(mesh, spec, is_scanned, dtype=np.float32):
+def check_step(mesh, spec, is_scanned):
     def step(weights, x):
         value, gradients = jax.value_and_grad(loss, 1)(jax.checkpoint(layer), weights, x)
         return jax.tree.map(lambda w, each: w - 100 * each, weights, gradients), value
 
     random = np.random.default_rng(0)
     weights, x = (
-        random.normal(0, 0.02, (4, 384, 384)).astype(dtype),
-        random.normal(size=(1536, 384)).astype(dtype),
+        random.normal(0, 0.02, (4, 384, 384)).astype(np.float32),
+        random.normal(size=(1536, 384)).astype(np.float32),
     )
     weights, spec = (weights, P(None, *spec)) if is_scanned else (list(weights), spec)
     expected = jax.jit(step)(*jax.device_put((weights, x), jax.local_devices(backend="cpu")[0]))
@@ -176,3 +176,43 @@ def test_a_step_never_holds_all_its_gathered_weights(job):
         return jax.jit(mapped).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
     assert max(job.run(temporaries)) < (overlap.AHEAD + 1.5) * (4 << 20)
+
+
+@pytest.mark.on("2+2-shm", "2+2-tcp-xla")
+@pytest.mark.parametrize("turns", [2, 3, 5])
+def test_a_loop_accumulates_and_stacks_as_written(job, turns):
+    def body(psum, scan, xs, start):
+        def turn(state, x):
+            total, last = state
+            summed = psum(x.swapaxes(-1, -2) @ x)
+            return (total % 7 + summed, total), (psum(x) + last, total)
+
+        return scan(turn, (start, start + 1), xs)
+
+    def plain_scan(turn, state, xs):
+        made = []
+        for x in xs.swapaxes(0, 1):
+            state, y = turn(state, x)
+            made.append(y)
+        return state, tuple(np.stack(each, 1) for each in zip(*made, strict=True))
+
+    def check():
+        xs = np.random.default_rng(0).integers(0, 3, (4, turns, 256, 256)).astype(np.float32)
+        actual = run_rows(
+            functools.partial(body, lambda x: lax.psum(x, "x"), lax.scan), line(), xs, xs[:, 0]
+        )
+        wanted = body(lambda x: np.broadcast_to(x.sum(0), x.shape), plain_scan, xs, xs[:, 0])
+        jax.tree.map(assert_shards, actual, wanted)
+
+    job.run(check)
+
+
+@pytest.mark.on("2+2-shm")
+def test_a_collective_may_be_in_the_background_at_the_end_of_a_segment(job):
+    def check():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(segments, "LONG", 4)
+            patch.setattr(segments, "LENGTH", 5)
+            check_step(line(), P("x"), is_scanned=False)
+
+    job.run(check)
