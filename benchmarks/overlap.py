@@ -13,14 +13,12 @@ _ROUNDS = 5
 _TARGET = 1.25
 # The share of a link's rate that is left after the packets' headers.
 _PAYLOAD = 0.956
-# For each time of the communication, as a share of the computation's, the step's target.
-# No gradient exists during the forward pass, which is a third of the computation. So at 1, no
-# data-parallel step can take less than 1.33x.
-_CASES: dict[str, tuple[Model, dict[float, float | None]]] = {
-    "data-parallel": (Model(sharded=False), {0.8: _TARGET, 1: None}),
-    "FSDP": (Model(sharded=True), {0.8: _TARGET, 1: _TARGET}),
-    "data-parallel, scanned": (Model(sharded=False, scanned=True), {0.8: None}),
-    "FSDP, scanned": (Model(sharded=True, scanned=True), {0.8: None}),
+# Each has the times of its communication to try, as shares of its computation's.
+_CASES = {
+    "data-parallel": (Model(sharded=False), (0.8, 1)),
+    "FSDP": (Model(sharded=True), (0.8, 1)),
+    "data-parallel, scanned": (Model(sharded=False, scanned=True), (0.8,)),
+    "FSDP, scanned": (Model(sharded=True, scanned=True), (0.8,)),
 }
 
 
@@ -34,12 +32,12 @@ def _in_turn(job: jobs.Job, parts: list[str], rounds: int) -> dict[str, Timing]:
 
 
 def _measure(job: jobs.Job, network: netns.Network, name: str, case: str) -> Iterator[Figure]:
-    model, targets = _CASES[case]
+    model, shares = _CASES[case]
     network.shape(None)
     sent = max(job.run(overlap_programs.prepare_step, model))
     job.run(overlap_programs.prepare_communication, sent)
     alone = _in_turn(job, ["computation"], 3)["computation"]
-    for share, target in targets.items():
+    for share in shares:
         rate = 8 * sent / _PAYLOAD / (share * alone)
         network.shape(f"{rate:.0f}bit")
         # TCP takes a moment to find the new rate.
@@ -47,7 +45,7 @@ def _measure(job: jobs.Job, network: netns.Network, name: str, case: str) -> Ite
         seconds = _in_turn(job, ["computation", "communication", "step"], _ROUNDS)
         longer = max("computation", "communication", key=seconds.__getitem__)
         label = f"{case}, {name}, {share:g}"
-        figure = ratio(label, seconds, "step", longer, target=target, ceiling=True)
+        figure = ratio(label, seconds, "step", longer, target=_TARGET, ceiling=True)
         times = (f"{part} {duration(each)}" for part, each in seconds.items())
         figure.detail = f"{rate / 1e6:.0f} Mbit/s: {', '.join(times)}"
         yield figure

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
+#include <unistd.h>
 
 #include <string>
 #include <thread>
@@ -18,6 +20,11 @@ std::thread StartThread(std::string name, Body body) {
     sigaddset(&signals, SIGINT);
     pthread_sigmask(SIG_BLOCK, &signals, nullptr);
     pthread_setname_np(pthread_self(), name.substr(0, 15).c_str());
+    // XLA's threads may be batch threads, and one that they start must still wake at once.
+    if (sched_getscheduler(0) == SCHED_BATCH && sched_getscheduler(getpid()) == SCHED_OTHER) {
+      const sched_param none{};
+      sched_setscheduler(0, SCHED_OTHER, &none);
+    }
     body();
   });
 }

@@ -1,6 +1,7 @@
 """weft's own XLA:CPU client, and the functions by which the native library drives it."""
 
 import collections
+import contextlib
 import itertools
 import os
 import types
@@ -35,7 +36,9 @@ def for_running(num_devices: int) -> clients.Client:
     """One that runs launches on threads of its own, with no GIL."""
     known = _for_running.get(os.getpid())
     if known is None or known.local_device_count() != num_devices:
-        _for_running[os.getpid()] = xla_client.make_cpu_client(num_devices=num_devices)
+        is_crowded = num_devices > len(os.sched_getaffinity(0))
+        with pools.taking_turns() if is_crowded else contextlib.nullcontext():
+            _for_running[os.getpid()] = xla_client.make_cpu_client(num_devices=num_devices)
     return _for_running[os.getpid()]
 
 

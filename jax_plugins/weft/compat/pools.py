@@ -1,4 +1,4 @@
-"""The size of an XLA:CPU client's thread pools."""
+"""The size of an XLA:CPU client's thread pools, and how their threads are scheduled."""
 
 import contextlib
 import os
@@ -26,3 +26,16 @@ def size(threads: int) -> Iterator[None]:
             del os.environ[name]
         else:
             os.environ[name] = before
+
+
+@contextlib.contextmanager
+def taking_turns() -> Iterator[None]:
+    """For pools that have more threads than cores. A thread that is woken would take the core of
+    the one that has just given it work, and then spin. Batch threads wait for their turn."""
+    with contextlib.ExitStack() as stack:
+        # A sandbox may refuse, which costs only speed.
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
