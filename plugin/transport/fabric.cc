@@ -115,7 +115,8 @@ ConnectionPtr Fabric::CallProcess(int process, Hello hello, const DeadlineCheck&
         if (error.kind() != LinkError::Kind::kRefused || Clock::now() >= patience) {
           throw LinkError(error.kind(), error.what(), " on port ", peer.port, " of ", path.to,
                           ". If a firewall is in the way, open a range of ports and give it as "
-                          "WEFT_PORTS; if that is the wrong network, set WEFT_INTERFACE");
+                          "WEFT_PORTS; if that is the wrong network, put the right one first in "
+                          "WEFT_INTERFACE");
         }
       }
       std::this_thread::sleep_for(kCallAgain);

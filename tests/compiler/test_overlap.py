@@ -13,6 +13,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jax_plugins.weft.compat import mlir
 from jax_plugins.weft.compiler import chain, overlap, segments
 from jax_plugins.weft.compiler.artifact_pb2 import Step
 
@@ -88,6 +89,23 @@ def test_gathers_start_ahead_of_their_use_but_not_far():
     # One more is in use. The backward pass has its gathers ahead too, in spite of the checkpoints.
     assert min(gathers[:14]) == overlap.AHEAD - 1 and max(gathers) <= overlap.AHEAD
     assert 0 < max(each.count("reduce-scatter+") for each in at_stages) <= overlap.AHEAD
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_barrier_still_guards_a_rounding_that_is_gathered(is_tied):
+    def gather(x, y):
+        narrow = x.astype(jnp.bfloat16)
+        narrow, y = (
+            lax.optimization_barrier((narrow, y))
+            if is_tied
+            else (lax.optimization_barrier(narrow), y)
+        )
+        return lax.all_gather(narrow.astype(jnp.float32), "x", tiled=True), y
+
+    artifact = compile_for(2, gather, (4, 8), (4, 8))
+    with mlir.make_ir_context():
+        lines = str(mlir.parse(artifact.stages[0].code)).splitlines()
+    assert any("optimization_barrier" in each and "bf16" in each for each in lines)
 
 
 def test_a_scan_gathers_a_turn_ahead_and_reduces_a_turn_behind():

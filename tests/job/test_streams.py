@@ -127,6 +127,24 @@ def test_two_interfaces_on_one_subnet_are_both_used(same_switch):
             assert ("arp_ignore=1" in job.logs()) != same_switch
 
 
+def test_an_address_that_every_host_has_is_left_out():
+    with netns.network(2, rate="1gbit", decoy=True) as net:
+        net.add_interface(rate="1gbit")
+        with start(net, {"WEFT_INTERFACE": f"eth0,{netns.DECOY_INTERFACE},lo,eth1"}) as job:
+            widen(net, job)
+            check_both_carry(net, lambda: job.run(sums, LARGE, 2))
+            assert job.logs().count(f"not using {netns.DECOY4} of host1, since another") == 1
+
+
+def test_fewer_connections_than_interfaces_get_a_warning():
+    settings = {"WEFT_INTERFACE": BOTH}, {"WEFT_INTERFACE": BOTH, "WEFT_CONNECTIONS": 1}
+    with netns.network(2) as net:
+        net.add_interface()
+        with start(net, *settings) as job:
+            job.run(sums)
+            assert job.logs().count("so they use only as many of 2 interfaces") == 2
+
+
 def test_a_host_with_one_interface_is_reached_on_the_network_that_it_has():
     with netns.network(2) as net:
         net.add_interface()

@@ -20,13 +20,22 @@ def _barriers_from_argument(value: Value) -> list[Value]:
     found = []
     while (op := tools.producer(value)) is not None:
         if op.name == _BARRIER:
-            found.append(value)
+            found += [value] * (len(op.operands) > 1)
             value = op.operands[ir.OpResult(value).result_number]
         elif op.name in _VIEWS:
             value = op.operands[0]
         else:
             return []
     return found
+
+
+def _alone(value: Value, barrier: Op) -> Value:
+    """Anything but an argument keeps a barrier of its own, or a rounding might be folded away."""
+    if tools.producer(value) is None:
+        return value
+    with ir.InsertionPoint(barrier), barrier.location:
+        [result] = stablehlo.OptimizationBarrierOp([value]).results
+    return result
 
 
 def release(gathers: list[Op]) -> None:
@@ -36,7 +45,7 @@ def release(gathers: list[Op]) -> None:
     for value in (value for op in gathers for value in op.operands):
         for result in _barriers_from_argument(value):
             barrier, position = result.owner.operation, ir.OpResult(result).result_number
-            result.replace_all_uses_with(barrier.operands[position])
+            result.replace_all_uses_with(_alone(barrier.operands[position], barrier))
             released.setdefault(barrier.results[0], set()).add(position)
     for first, positions in released.items():
         barrier = first.owner.operation

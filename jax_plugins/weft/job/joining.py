@@ -186,7 +186,7 @@ def _check_reachable(coordinator: str, wait: float) -> None:
         raise WeftError(
             f"cannot reach the coordinator of process 0 at {coordinator} ({error}). If a firewall "
             "is in the way, open a range of ports and give it as WEFT_PORTS; if that is the wrong "
-            "network, set WEFT_INTERFACE."
+            "network, put the right one first in WEFT_INTERFACE."
         ) from None
 
 

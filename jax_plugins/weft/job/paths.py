@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from jax_plugins.weft import _native
+from jax_plugins.weft.errors import log
 from jax_plugins.weft.job import network
 from jax_plugins.weft.job.network import AddressInSubnet
 from weft_coordinator import coordinator_pb2 as pb
@@ -43,15 +44,28 @@ class Paths:
     def __init__(self, own: pb.Process) -> None:
         self._own = own
         self._devices = network.devices_to_bind(_interfaces(own))
+        self._warned: set[str] = set()
 
     def to(self, peer: pb.Process) -> list[_native.Path]:
         own = self._own
         if max(len(own.interfaces), len(peer.interfaces)) < 2 or _share_a_host(own, peer):
             return []
+        common = {each.ip for each in _interfaces(own)} & {each.ip for each in _interfaces(peer)}
+        mine, theirs = ([e for e in _interfaces(p) if e.ip not in common] for p in (own, peer))
         if own.index < peer.index:
-            pairs = pair(_interfaces(own), _interfaces(peer))
+            pairs = pair(mine, theirs)
         else:
-            pairs = [(b, a) for a, b in pair(_interfaces(peer), _interfaces(own))]
+            pairs = [(b, a) for a, b in pair(theirs, mine)]
+        for address in common:
+            self._warn(
+                f"not using {address} of {own.host}, since another host has that address too. "
+                "Leave its interface out of WEFT_INTERFACE."
+            )
+        if (count := connections(own, peer)) < len(pairs):
+            self._warn(
+                f"links from {own.host} have {count} connection(s), so they use only as many of "
+                f"{len(pairs)} interfaces. Raise WEFT_CONNECTIONS on every host."
+            )
         # The first is left to the routing table, as it is on a host with one interface.
         sources = [("", ""), *((str(a.ip), self._devices[a]) for a, _ in pairs[1:])]
         return [
@@ -59,12 +73,19 @@ class Paths:
             for source, (_, b) in zip(sources, pairs, strict=False)
         ]
 
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s", message)
+
 
 def _interfaces(process: pb.Process) -> list[AddressInSubnet]:
     return [ipaddress.ip_interface(each) for each in process.interfaces]
 
 
 def _share_a_host(a: pb.Process, b: pb.Process) -> bool:
-    return (
-        a.machine == b.machine or a.address == b.address or bool({*a.interfaces} & {*b.interfaces})
+    """Hosts may have further addresses in common, as those of a bridge or of loopback."""
+    return a.machine == b.machine or any(
+        one.address in (other.address, *(str(each.ip) for each in _interfaces(other)))
+        for one, other in ((a, b), (b, a))
     )
