@@ -10,6 +10,7 @@ from jax_plugins.weft.compiler import ir as tools
 from jax_plugins.weft.compiler.ir import Op, Value
 
 _BARRIER = "stablehlo.optimization_barrier"
+_CONVERT = "stablehlo.convert"
 _VIEWS = {
     f"stablehlo.{name}" for name in ("convert", "reshape", "transpose", "slice", "dynamic_slice")
 }
@@ -30,8 +31,11 @@ def _barriers_from_argument(value: Value) -> list[Value]:
 
 
 def _alone(value: Value, barrier: Op) -> Value:
-    """Anything but an argument keeps a barrier of its own, or a rounding might be folded away."""
-    if tools.producer(value) is None:
+    """What has been converted keeps a barrier of its own, or its rounding might be folded away."""
+    source = tools.producer(value)
+    while source is not None and source.name in _VIEWS - {_CONVERT}:
+        source = tools.producer(source.operands[0])
+    if source is None:
         return value
     with ir.InsertionPoint(barrier), barrier.location:
         [result] = stablehlo.OptimizationBarrierOp([value]).results
