@@ -37,6 +37,7 @@ add_library(
   base/log.cc
   base/queue.cc
   base/spinner.cc
+  base/thread.cc
   collectives/accounts.cc
   collectives/algorithms.cc
   collectives/all_gather.cc

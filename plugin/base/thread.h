@@ -11,6 +11,13 @@
 
 namespace weft {
 
+// How this thread is scheduled beside others on its core. Each leaves a policy that the user chose
+// as it is, and costs only speed where the kernel refuses.
+// It takes the core when it wakes, by asking for the shortest time slice. That needs Linux 6.12.
+void WakePromptly();
+// It never takes the core from a running thread when it wakes.
+void WakeInTurn();
+
 // Starts a named thread that never takes SIGINT, which must wake Python's main thread.
 template <typename Body>
 std::thread StartThread(std::string name, Body body) {

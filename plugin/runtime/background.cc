@@ -10,7 +10,7 @@
 
 namespace weft {
 
-// The thread shares it, since the last `done` may be the end of the launch.
+// The threads share it, since the last `done` may be the end of the launch.
 struct Background::State {
   auto Next() {
     return std::ranges::find_if(
@@ -18,6 +18,7 @@ struct Background::State {
   }
 
   void Serve(Duration patience) {
+    WakePromptly();
     std::unique_lock lock(mutex);
     for (;;) {
       changed.wait(lock, [&] { return stopped || !jobs.empty(); });
@@ -34,19 +35,40 @@ struct Background::State {
       lock.lock();
       if (runs) last = job.index;
       stopped |= error.has_value();
+      std::function<void()> report = std::bind_front(std::exchange(job.done, nullptr), runs, error);
+      if (job.computes) reports.push_back(std::exchange(report, nullptr));
       lock.unlock();
-      std::exchange(job.done, nullptr)(runs, error);
+      job.computes ? reported.notify_one() : std::exchange(report, nullptr)();
       lock.lock();
     }
     has_thread = false;
+    reported.notify_one();
+  }
+
+  void Report() {
+    // Waking must not take the core from the thread that is about to begin the next job.
+    WakeInTurn();
+    std::unique_lock lock(mutex);
+    for (;;) {
+      reported.wait(lock, [&] { return !reports.empty() || !has_thread; });
+      if (reports.empty()) break;
+      std::function<void()> report = std::move(reports.front());
+      reports.pop_front();
+      lock.unlock();
+      std::exchange(report, nullptr)();
+      lock.lock();
+    }
+    has_reporter = false;
   }
 
   std::mutex mutex;
-  std::condition_variable changed;
+  std::condition_variable changed, reported;
   std::deque<Job> jobs;
+  std::deque<std::function<void()>> reports;
   int last = kNone;
   bool stopped = false;
   bool has_thread = false;
+  bool has_reporter = false;
 };
 
 void Background::Change(const std::function<void(State&)>& change) {
@@ -67,6 +89,10 @@ void Background::Submit(Job job) {
         held->Serve(patience);
       }).detach();
       state.has_thread = true;
+    }
+    if (job.computes && !state.has_reporter) {
+      StartThread("weft-resume", [held = state_] { held->Report(); }).detach();
+      state.has_reporter = true;
     }
     state.jobs.push_back(std::move(job));
   });

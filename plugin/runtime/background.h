@@ -26,6 +26,9 @@ class Background {
     // Called once `work` is destroyed, with whether it ran, and what it threw. It doesn't run after
     // a failure or Cancel, or if the job before it has not come within `patience`.
     std::function<void(bool ran, const std::optional<Error>&)> done;
+    // Whether `done` may go on to compute, as XLA does on the thread that ends a future. Those are
+    // called in order on a second thread, so that the next job need not wait for them.
+    bool computes = false;
   };
 
   explicit Background(Duration patience = 100ms) : patience_(patience) {}

@@ -92,7 +92,8 @@ ffi::Future RunInBackground(ffi::RemainingArgs operands, ffi::RemainingRets resu
     call.background().Submit({index, after, [call] { call.RunAndClearTicket(); },
                               [promise](bool, const std::optional<Error>& error) mutable {
                                 error ? promise.SetError(ToFfi(*error)) : promise.SetAvailable();
-                              }});
+                              },
+                              /*computes=*/true});
   } catch (...) {
     promise.SetError(ToFfi(CurrentError()));
   }

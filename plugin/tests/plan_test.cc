@@ -177,6 +177,22 @@ TEST_CASE("background jobs keep their order, and give up on one that never comes
   CHECK(ran == Numbers{0, 1, 3});
 }
 
+TEST_CASE("background jobs go on while the end of an earlier one computes") {
+  const auto first_over = std::make_shared<Event>(), second_ran = std::make_shared<Event>();
+  const auto second_over = std::make_shared<Event>();
+  Background background(60s);
+  const auto resume = [&, second_ran, first_over, second_over](bool, const auto&) {
+    background.Submit({1, 0, [second_ran] { second_ran->Set(); },
+                       [second_over](bool, const auto& error) { second_over->Set(error); }, true});
+    Eventually([&] { return second_ran->ready(); });
+    CHECK_FALSE(second_over->ready());
+    first_over->Set();
+  };
+  background.Submit({0, Background::kNone, [] {}, resume, true});
+  second_over->Await();
+  CHECK(first_over->ready());
+}
+
 TEST_CASE("each result of a plan can be donated alone") {
   const ProgramSpec twins{{0}, {{1}, {}, {1, 1}, {1}}, {}, 0, {ListShape(2), ListShape(2)}};
   ProgramSpec bump = OneStage({0}, Add(1, ListShape(2), true));
