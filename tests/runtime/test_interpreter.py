@@ -4,15 +4,18 @@ import contextlib
 import ctypes
 import gc
 import queue
+import re
 import signal
 import sys
 import threading
 import time
 import weakref
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 import pytest
 from arrays import assert_shards, line, per_device, spread
 from jax import lax
@@ -67,6 +70,36 @@ def test_queued_launches_finish_while_the_gil_is_held(job):
             finally:
                 sys.setswitchinterval(interval)
             assert_shards(value, np.ones(value.shape, np.float32))
+
+    job.run(check)
+
+
+@pytest.mark.on("4", "2+2-shm")
+def test_a_dropped_result_is_freed_while_the_gil_is_held(job):
+    def check():
+        def step(x):
+            # The loop makes it slower than its dispatch.
+            ones = lax.fori_loop(0, 4, lambda _, m: m @ m / len(m), x[:512, :512] / x[0, 0])
+            return x + ones[0, 0]
+
+        step, value, steps = jax.jit(step), jnp.ones((3000, 3000)), 16
+        step(value).block_until_ready()
+        start = time.monotonic()
+        step(value).block_until_ready()
+        hold = 0.5 + 2 * steps * (time.monotonic() - start)
+        process, interval = psutil.Process(), sys.getswitchinterval()
+        Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+        before = process.memory_info().rss
+        sys.setswitchinterval(1000)
+        try:
+            for _ in range(steps):
+                value = step(value)
+            ctypes.PyDLL(None).usleep(int(hold * 1e6))
+        finally:
+            sys.setswitchinterval(interval)
+        assert value[-1, -1] == steps + 1
+        peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+        assert peak - before < steps // 2 * value.nbytes
 
     job.run(check)
 

@@ -4,6 +4,8 @@ namespace weft::python {
 namespace {
 
 constexpr Duration kWatchInterval = 10ms;
+// A loop drops a result within this many launches, if it does so while they are queued.
+constexpr size_t kRecentLaunches = 8;
 
 }  // namespace
 
@@ -28,7 +30,16 @@ EventPtr XlaStream::Add(Launch launch) {
   if (!launch.probe) done->Hurry();
   launches_.push_back(std::make_shared<Launch>(std::move(launch)));
   if (!std::exchange(watched_, true)) watcher_.Submit([this] { Attempt([this] { Watch(); }); });
+  DropUnusedProbes();
   return done;
+}
+
+void XlaStream::DropUnusedProbes() {
+  std::vector<nb::object> unused;  // Destroying one lets go of the GIL.
+  for (size_t back = 2; back <= std::min(launches_.size(), kRecentLaunches); ++back) {
+    nb::object& probe = launches_[launches_.size() - back]->probe;
+    if (probe && Py_REFCNT(probe.ptr()) == 1) unused.push_back(std::move(probe));
+  }
 }
 
 void XlaStream::CatchUp() {

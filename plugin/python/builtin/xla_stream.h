@@ -45,6 +45,9 @@ class XlaStream {
   };
 
   bool HasFinished(const Launch& launch) const;
+  // XLA can free a result as soon as its last reader ends, with no GIL, unless it is held here.
+  // A later launch's end then tells of that one's.
+  void DropUnusedProbes();
   // Waits for the first launch, and ends it. Returns whether it succeeded.
   bool EndFirst(bool known_finished);
   void Watch();
