@@ -113,6 +113,7 @@ def _collective(kind: str) -> tuple[Callable[..., Any], Callable[[np.ndarray], n
             lambda r: r.reshape(count, count, -1).swapaxes(0, 1),
         ),
         "permute": (lambda x: lax.ppermute(x, "x", ring), lambda r: np.roll(r, 1, 0)),
+        "broadcast": (lambda x: lax.pbroadcast(x, "x", 0), lambda r: np.tile(r[0], count)),
     }[kind]
 
 

@@ -11,7 +11,7 @@ import programs
 from harness import Figure, Timing, compare, duration, quartiles, start
 
 MIB = 1 << 20
-_KINDS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "permute")
+_KINDS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "permute", "broadcast")
 
 
 def _links() -> list[list[dict[str, Any]]]:
@@ -25,7 +25,7 @@ def _bytes_between_hosts() -> int:
 
 
 def _least_bytes(kind: str, size: int, hosts: int, devices: int) -> float:
-    """What each host must send, if it has so many devices. A permute goes round a ring."""
+    """What the average host must send, with so many devices. A permute goes round a ring."""
     times = {"all-reduce": 2, "all-to-all": devices}.get(kind, 1)
     return size if kind == "permute" else times * size * (hosts - 1) / hosts
 
@@ -47,7 +47,9 @@ def _against_the_bound(job: jobs.Job, kind: str, hosts: int, devices: int) -> It
     job.run(programs.time, 1)
     sent = (sum(job.run(_bytes_between_hosts)) - before) / hosts
     least = _least_bytes(kind, size, hosts, devices)
-    shares = Timing.of(100 * least * 8 / 1e9 / each for each in seconds.rounds)
+    # One host sends nothing of a broadcast, and each of the others sends it all.
+    most = size if kind == "broadcast" else least
+    shares = Timing.of(100 * most * 8 / 1e9 / each for each in seconds.rounds)
     name, spread = f"{kind}, {hosts} hosts of {devices}", quartiles(shares.rounds)
     detail = f"{size // MIB} MiB in {duration(seconds)}"
     yield Figure(f"{name}, of the bound", shares, 93, unit="%", detail=detail, spread=spread)
