@@ -20,6 +20,8 @@ struct Background::State {
   void Serve(Duration patience) {
     WakePromptly();
     std::unique_lock lock(mutex);
+    has_begun = true;
+    begun.notify_all();
     for (;;) {
       changed.wait(lock, [&] { return stopped || !jobs.empty(); });
       if (jobs.empty()) break;
@@ -62,16 +64,17 @@ struct Background::State {
   }
 
   std::mutex mutex;
-  std::condition_variable changed, reported;
+  std::condition_variable begun, changed, reported;
   std::deque<Job> jobs;
   std::deque<std::function<void()>> reports;
   int last = kNone;
   bool stopped = false;
   bool has_thread = false;
+  bool has_begun = false;
   bool has_reporter = false;
 };
 
-void Background::Change(const std::function<void(State&)>& change) {
+std::shared_ptr<Background::State> Background::Change(const std::function<void(State&)>& change) {
   std::call_once(made_, [&] { state_ = std::make_shared<State>(); });
   const std::shared_ptr<State> held = state_;
   {
@@ -80,10 +83,11 @@ void Background::Change(const std::function<void(State&)>& change) {
   }
   // With the lock held, the thread would take this one's core only to sleep again.
   held->changed.notify_one();
+  return held;
 }
 
 void Background::Submit(Job job) {
-  Change([&](State& state) {
+  const std::shared_ptr<State> held = Change([&](State& state) {
     if (!state.has_thread) {
       StartThread("weft-collective", [held = state_, patience = patience_] {
         held->Serve(patience);
@@ -96,6 +100,9 @@ void Background::Submit(Job job) {
     }
     state.jobs.push_back(std::move(job));
   });
+  // A new thread would otherwise wait for this one's time slice to end.
+  std::unique_lock lock(held->mutex);
+  held->begun.wait(lock, [&] { return held->has_begun; });
 }
 
 void Background::NoteRun(int index) {

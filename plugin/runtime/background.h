@@ -44,7 +44,7 @@ class Background {
 
  private:
   struct State;
-  void Change(const std::function<void(State&)>& change);
+  std::shared_ptr<State> Change(const std::function<void(State&)>& change);
 
   const Duration patience_;
   // Made on first use, which most launches never come to.
