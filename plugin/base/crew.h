@@ -7,8 +7,8 @@
 #include <list>
 #include <mutex>
 #include <string>
-#include <thread>
 
+#include "base/thread.h"
 #include "base/types.h"
 
 namespace weft {
@@ -33,7 +33,7 @@ class Crew {
 
  private:
   struct Worker {
-    std::thread thread;
+    Thread thread;
     std::atomic<bool> done{false};
   };
 

@@ -25,7 +25,7 @@ void Queue::Submit(std::function<void()> task) {
   if (!running_) {
     // The one before has let go of the lock for good, but may yet run destructors that block.
     if (thread_.joinable()) thread_.detach();
-    thread_ = StartThread(name_, [this] { Run(); });
+    thread_ = StartThread(name_, [this] { Run(); }, Sigint::kInherited);
     running_ = true;
   }
   tasks_.push_back(std::move(task));
@@ -42,7 +42,7 @@ void Queue::Stop() {
   std::unique_lock lock(mutex_);
   stopped_ = true;
   work_.notify_one();
-  std::thread thread = std::move(thread_);
+  weft::Thread thread = std::move(thread_);
   lock.unlock();
   if (thread.joinable()) thread.join();
 }

@@ -6,8 +6,8 @@
 #include <functional>
 #include <mutex>
 #include <string>
-#include <thread>
 
+#include "base/thread.h"
 #include "base/types.h"
 
 namespace weft {
@@ -49,7 +49,7 @@ class Queue {
   bool busy_ = false;
   bool running_ = false;
   bool stopped_ = false;
-  std::thread thread_;
+  weft::Thread thread_;
 };
 
 }  // namespace weft

@@ -5,6 +5,9 @@
 #include <signal.h>
 #include <unistd.h>
 
+#include <functional>
+#include <memory>
+#include <optional>
 #include <string>
 #include <thread>
 #include <utility>
@@ -18,22 +21,34 @@ void WakePromptly();
 // It never takes the core from a running thread when it wakes.
 void WakeInTurn();
 
-// Starts a named thread that never takes SIGINT, which must wake Python's main thread.
+// SIGINT must wake Python's main thread, so weft's threads block it. One that runs a user's code
+// keeps its starter's mask, since any process that the code starts would inherit the block.
+enum class Sigint { kBlocked, kInherited };
+
+// As std::thread, with a name and at least the 8 MiB of stack that XLA's threads have. Under
+// `ulimit -s unlimited` the default is 2 MiB, which LAPACK or a deep program overruns.
+class Thread {
+ public:
+  Thread() = default;
+  Thread(std::string name, std::function<void()> body, Sigint sigint);
+  Thread(Thread&& other) noexcept : handle_(std::exchange(other.handle_, {})) {}
+  Thread& operator=(Thread other) noexcept { return std::swap(handle_, other.handle_), *this; }
+  ~Thread() {
+    if (joinable()) detach();
+  }
+
+  bool joinable() const { return handle_.has_value(); }
+  void join();
+  void detach() { pthread_detach(std::exchange(handle_, {}).value()); }
+
+ private:
+  std::optional<pthread_t> handle_;
+};
+
 template <typename Body>
-std::thread StartThread(std::string name, Body body) {
-  return std::thread([name = std::move(name), body = std::move(body)]() mutable {
-    sigset_t signals;
-    sigemptyset(&signals);
-    sigaddset(&signals, SIGINT);
-    pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-    pthread_setname_np(pthread_self(), name.substr(0, 15).c_str());
-    // XLA's threads may be batch threads, and one that they start must still wake at once.
-    if (sched_getscheduler(0) == SCHED_BATCH && sched_getscheduler(getpid()) == SCHED_OTHER) {
-      const sched_param none{};
-      sched_setscheduler(0, SCHED_OTHER, &none);
-    }
-    body();
-  });
+Thread StartThread(std::string name, Body body, Sigint sigint = Sigint::kBlocked) {
+  // A std::function can't hold what is only movable.
+  return {std::move(name), [held = std::make_shared<Body>(std::move(body))] { (*held)(); }, sigint};
 }
 
 }  // namespace weft

@@ -5,8 +5,8 @@
 
 #include <condition_variable>
 #include <mutex>
-#include <thread>
 
+#include "base/thread.h"
 #include "job/notice.h"
 #include "transport/topology.h"
 
@@ -61,7 +61,7 @@ class Hub {
   bool failed_ = false;
   bool closing_ = false;
   bool stopping_ = false;
-  std::thread thread_;
+  Thread thread_;
 };
 
 }  // namespace weft

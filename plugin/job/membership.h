@@ -8,8 +8,8 @@
 #include <functional>
 #include <mutex>
 #include <set>
-#include <thread>
 
+#include "base/thread.h"
 #include "job/notice.h"
 #include "transport/topology.h"
 
@@ -106,7 +106,7 @@ class Membership {
   bool was_closed_ = false;
   Time knows_until_;
   bool stopping_ = false;
-  std::thread thread_;
+  Thread thread_;
 };
 
 }  // namespace weft

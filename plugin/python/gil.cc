@@ -26,7 +26,7 @@ struct Garbage {
   std::vector<nb::handle> small, large;
   bool janitor_idle = false;
   bool stopping = false;
-  std::thread janitor;
+  Thread janitor;
 };
 
 Garbage& TheGarbage() {

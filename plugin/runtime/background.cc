@@ -95,7 +95,7 @@ void Background::Submit(Job job) {
       state.has_thread = true;
     }
     if (job.computes && !state.has_reporter) {
-      StartThread("weft-resume", [held = state_] { held->Report(); }).detach();
+      StartThread("weft-program", [held = state_] { held->Report(); }, Sigint::kInherited).detach();
       state.has_reporter = true;
     }
     state.jobs.push_back(std::move(job));

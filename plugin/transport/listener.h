@@ -3,8 +3,8 @@
 
 #include <functional>
 #include <list>
-#include <thread>
 
+#include "base/thread.h"
 #include "transport/admission.h"
 
 namespace weft {
@@ -45,7 +45,7 @@ class Listener {
   Security security_;
   Handler handler_;
   std::list<Caller> callers_;
-  std::thread thread_;
+  Thread thread_;
 };
 
 }  // namespace weft

@@ -1,8 +1,12 @@
 """Large collectives that run while the program goes on with other work."""
 
+import ctypes
+import json
+import resource
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +19,7 @@ from faults import Trial
 from jax import lax
 from jax.experimental import io_callback
 from jax.sharding import PartitionSpec as P
-from jobs import Failure
+from jobs import Failure, Script
 
 from jax_plugins.weft.compiler.ir import BACKGROUND_COLLECTIVE
 
@@ -130,6 +134,58 @@ def test_a_launch_that_fails_on_one_process_fails_on_all_and_the_next_works(job)
     for failure in job.attempt(launch, 1):
         assert isinstance(failure, Failure) and "no more data" in failure.text
     job.run(launch, None)
+
+
+def describe_thread():
+    """Its name, the size of its stack, and whether it blocks SIGINT."""
+    libc = ctypes.CDLL(None)
+    libc.pthread_self.restype = ctypes.c_void_p
+    attributes, size = ctypes.create_string_buffer(128), ctypes.c_size_t()
+    libc.pthread_getattr_np(ctypes.c_void_p(libc.pthread_self()), attributes)
+    libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    return Path("/proc/thread-self/comm").read_text().strip(), size.value, signal.SIGINT in blocked
+
+
+def test_a_program_has_a_whole_stack_and_its_signals_on_any_thread():
+    source = """
+        import json, time
+        import numpy as np
+        from arrays import line, run_rows
+        from jax.experimental import io_callback
+        from test_background import LARGE, beside, describe_thread, ones
+
+        def note(_):
+            seen.add(describe_thread())
+            return np.float32(0)
+
+        def noted(x):
+            return x + io_callback(note, jax.ShapeDtypeStruct((), np.float32), x[0])
+
+        def body(x, matrix):
+            total, matrix = beside(x, matrix)
+            return noted(total + matrix[0, 0])
+
+        seen, rows = set(), np.ones((SIZE, LARGE), np.float32)
+        jax.jit(noted)(rows[0]).block_until_ready()
+        for turn in range(4):
+            # The other has nothing left to compute when the sum arrives.
+            time.sleep(0.3 * (turn % 2 == RANK))
+            assert (np.asarray(run_rows(body, line(), rows, ones()).addressable_data(0)) == 3).all()
+        print(json.dumps(list(seen)))
+    """
+    # As under `ulimit -s unlimited`, where glibc gives a thread 2 MiB.
+    before = resource.getrlimit(resource.RLIMIT_STACK)
+    resource.setrlimit(resource.RLIMIT_STACK, (2 << 20, before[1]))
+    try:
+        script = Script(source)
+    finally:
+        resource.setrlimit(resource.RLIMIT_STACK, before)
+    with script:
+        assert script.wait() == [0, 0]
+        threads = [each for rank in (0, 1) for each in json.loads(script.stdout(rank))]
+        own = [(stack, blocks) for name, stack, blocks in threads if name.startswith("weft-")]
+        assert own and all(stack >= 8 << 20 and not blocks for stack, blocks in own)
 
 
 def test_a_killed_process_is_named():
